@@ -1,0 +1,1 @@
+"""The notebooks ship inside the package, for `holdover notebooks` to copy out."""

@@ -1,0 +1,1 @@
+"""What acts on a running pipeline. Nothing here imports the study or the widgets."""

@@ -1,0 +1,111 @@
+"""Running a fitted plan: a few computed steps, joined by fitted linear jumps."""
+
+from collections import deque
+from itertools import pairwise
+from typing import ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from holdover.caches.policies import Mismatch, Settings, StepPolicy, Trajectory
+from holdover.caches.schedule import TOLERANCE, Schedule
+
+# "stepped" is where the scheduler got to. A number counts computed steps back from the last.
+Term = Literal[
+    "stepped", "first", "latent0", "latent1", "latent2",
+    "velocity0", "velocity1", "velocity2", "clean0", "clean1", "clean2",
+]  # fmt: skip
+Mix = dict[Term, float]
+
+
+class Plan(Settings):
+    """The steps to compute on one schedule, and the mix that ends the jump after each."""
+
+    steps: int = Field(ge=1)
+    computed: tuple[int, ...] = Field(min_length=1)
+    later: bool = False
+    """For the trajectories that follow a call's first on this schedule, such as the later chunks of a video."""
+    mixes: tuple[Mix, ...]
+    schedule: Schedule
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.computed[0] != 0 or any(a >= b for a, b in pairwise([*self.computed, self.steps])):
+            raise ValueError(f"computed must rise from 0 and stay below {self.steps}, got {self.computed}")
+        if len(self.mixes) != len(self.computed):
+            raise ValueError(f"{len(self.computed)} computed steps need as many mixes, got {len(self.mixes)}")
+        if self.steps > len(self.schedule.timesteps):
+            raise ValueError(f"steps is {self.steps}, but the schedule has {len(self.schedule.timesteps)}")
+        for jump, mix in enumerate(self.mixes):
+            if not mix or any(term[-1].isdigit() and int(term[-1]) > jump for term in mix):
+                raise ValueError(f"mixes[{jump}] is empty or reaches back before the first step")
+        return self
+
+
+class PlannedTrajectory(Trajectory):
+    """Holds a fixed number of latents, and reads no value back from the device."""
+
+    def __init__(self, policy: "FittedPlan", plan: Plan) -> None:
+        super().__init__(policy, plan.steps)
+        self.plan = plan
+        self.abandoned = False  # from then on every step is computed and none is mixed
+        self._jumps = {end: jump for jump, end in enumerate([*plan.computed[1:], plan.steps])}
+        self._first: Tensor | None = None
+        self._past: deque[dict[str, Tensor]] = deque(maxlen=3)
+
+    def next_latent(self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None) -> Tensor:
+        if self.abandoned:
+            return stepped
+        if self.step - 1 in self.plan.computed:
+            # Models that also predict a variance put it after the velocity's channels.
+            now = {"latent": latent.clone(), "velocity": self.velocities[-1][:, : latent.shape[1]]}
+            self._past.appendleft(now if clean is None else {**now, "clean": clean.clone()})
+            self._first = now["latent"] if self._first is None else self._first
+        if self.step not in self._jumps:
+            return stepped
+        terms = {f"{name}{age}": value for age, past in enumerate(self._past) for name, value in past.items()}
+        return self.jump(self._jumps[self.step], {"stepped": stepped, "first": self._first, **terms})
+
+    def jump(self, index: int, terms: dict) -> Tensor:
+        mix = self.plan.mixes[index]
+        if missing := mix.keys() - terms.keys():
+            raise Mismatch(f"The plan mixes in {min(missing)}, which this loop does not give to next_latent().")
+        total = torch.zeros_like(terms["stepped"], dtype=torch.float32)
+        for term, weight in mix.items():
+            total.add_(terms[term], alpha=weight)
+        return total.to(terms["stepped"].dtype)
+
+
+class FittedPlan(StepPolicy):
+    """Compute a few chosen steps. Before each, and at the end, replace the latent by a fitted linear mix.
+
+    `Study.tune` makes one. A plan that computes every step and mixes only "stepped" is the uncached run.
+    """
+
+    history: ClassVar[int] = 1
+    plans: tuple[Plan, ...] = Field(min_length=1)
+    fitted_on: tuple[str, ...] = ()
+    """Digests of the calibration calls, which a study then never scores the plan on."""
+
+    def start(self, steps: int, schedule: Schedule | None = None, later: bool = False) -> PlannedTrajectory:
+        """A hand-written loop may leave out `schedule`, and then answers for using the right one."""
+
+        def gap(plan: Plan) -> tuple[float, str]:
+            if schedule is not None:
+                return plan.schedule.compare(schedule)
+            return abs(plan.steps - steps), f"{steps} steps, not {plan.steps}"
+
+        plan = min(self.plans, key=lambda plan: (gap(plan)[0], plan.later != later, abs(plan.steps - steps)))
+        distance, difference = gap(plan)
+        if distance > TOLERANCE:
+            raise Mismatch(f"the plan was fitted on another schedule (this run has {difference})")
+        return PlannedTrajectory(self, plan)
+
+    def computes(self, run: Trajectory) -> bool:
+        assert isinstance(run, PlannedTrajectory)
+        return run.abandoned or run.step in run.plan.computed
+
+    def __str__(self) -> str:
+        sizes = dict.fromkeys(f"{len(plan.computed)} of {plan.steps}" for plan in self.plans)
+        return f"FittedPlan({', '.join(sizes)} steps)"

@@ -1,0 +1,68 @@
+"""Copying and sizing nested values."""
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+# Plain records of tensors that models return and that pytree does not open.
+_RECORDS = ("diffusers.models.", "transformers.cache_utils")
+
+
+def _map(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each leaf once, so that shared leaves stay shared."""
+    done: dict[int, Any] = {}
+
+    def visit(leaf: Any) -> Any:
+        if id(leaf) not in done:
+            if type(leaf).__module__.startswith(_RECORDS):
+                done[id(leaf)] = record = copy.copy(leaf)
+                vars(record).update(pytree.tree_map(visit, vars(leaf)))
+            else:
+                done[id(leaf)] = change(leaf)
+        return done[id(leaf)]
+
+    return pytree.tree_map(visit, value)
+
+
+def clone(value: Any, device: torch.device | None = None) -> Any:
+    """A copy that shares no memory with `value`. The copy of a view holds only what the view shows."""
+    if isinstance(value, Tensor):
+        return value.clone() if device is None else value.to(device, copy=True)
+    if isinstance(value, np.ndarray | Image.Image):
+        return value.copy()
+    return _map(
+        value, lambda leaf: clone(leaf, device) if isinstance(leaf, Tensor | np.ndarray | Image.Image) else leaf
+    )
+
+
+def tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def nbytes(value: Any) -> int:
+    """The memory that `value` keeps alive: whole storages, each counted once."""
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes()
+    held: dict[Any, int] = {}
+
+    def count(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            held[leaf.untyped_storage()] = nbytes(leaf)
+        elif isinstance(leaf, np.ndarray):
+            owner = leaf.base if isinstance(leaf.base, np.ndarray) else leaf
+            held[id(owner)] = owner.nbytes
+        elif isinstance(leaf, Image.Image):
+            held[id(leaf)] = leaf.width * leaf.height * (1 if leaf.mode in ("1", "L", "P") else 4)
+        elif isinstance(leaf, str | bytes):
+            held[id(leaf)] = sys.getsizeof(leaf)
+        return leaf
+
+    _map(value, count)
+    return sum(held.values())

@@ -1,0 +1,40 @@
+"""Small HTML pieces for objects that display themselves. Everything passed in is escaped."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.{3 if count < 999 else 4}g} {unit}"
+        count /= 1024
+    return f"{count:.3g} GiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
+    def row(cells: Sequence[object], tag: str) -> str:
+        opening = f'<{tag} style="text-align:left;padding:2px 16px 2px 4px;overflow-wrap:anywhere">'
+        return "<tr>" + "".join(f"{opening}{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    head = f"<thead>{row(header, 'th')}</thead>" if header else ""
+    body = "".join(row(cells, "td") for cells in rows)
+    return f'<table style="margin:4px 0;table-layout:auto;line-height:1.4">{head}<tbody>{body}</tbody></table>'
+
+
+def notes(lines: Iterable[str], kind: str = "warn") -> str:
+    style = f"border-left:3px solid var(--jp-{kind}-color1,#d9822b);padding:2px 8px;margin:3px 0;line-height:1.4"
+    return "".join(f'<div style="{style};white-space:pre-wrap">{escape(line)}</div>' for line in lines)
+
+
+def strip(mask: str) -> str:
+    """A row of steps: filled where computed, hollow where skipped."""
+    cells = mask.replace("R", "●").replace("S", "·")
+    style = "font-family:monospace;line-height:1.3;overflow-wrap:anywhere"
+    return f'<div style="{style}" title="● computed, · skipped">{cells}</div>'

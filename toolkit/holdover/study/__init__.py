@@ -1,0 +1,1 @@
+"""Running, scoring and fitting. Nothing here draws."""

@@ -1,0 +1,67 @@
+"""What each budget would buy, found by replaying recorded lookups through the real store."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from holdover.caches.exact import Access
+from holdover.caches.store import Eviction, Store
+
+
+class Outcome(NamedTuple):
+    budget: int
+    hits: int
+    hit_rate: float
+    bytes: int
+    """The most that was held."""
+    seconds_saved: float
+    """The computing that the hits avoid, for a pipeline call. The lookups' own cost is not taken off."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One cache's lookups, call by call, recorded with no budget so that each has its size and time."""
+
+    calls: Sequence[Sequence[Access]]
+    eviction: Eviction
+    reasons: Sequence[str] = ()
+
+    @property
+    def lookups(self) -> int:
+        return sum(len(access.keys) for call in self.calls for access in call)
+
+    def replay(self, budget: int, eviction: Eviction | None = None) -> Outcome:
+        store, hits, most, seconds = Store(budget, eviction or self.eviction), 0, 0, 0.0
+        for call in self.calls:
+            store.new_cycle()
+            for access in call:
+                found = sum(itertools.takewhile(bool, map(store.get, access.keys)))
+                hits, seconds = hits + found, seconds + found * access.seconds
+                for key in reversed(access.keys):
+                    if store.get(key) is None:
+                        store.put(key, True, access.size)
+                most = max(most, store.bytes)
+        return Outcome(budget, hits, hits / max(1, self.lookups), most, seconds / max(1, len(self.calls)))
+
+    @functools.cached_property
+    def unlimited(self) -> Outcome:
+        return self.replay(2**62)
+
+    @functools.cached_property
+    def enough(self) -> int:
+        """The smallest budget that gets every hit there is to get."""
+        every = self.unlimited.hits
+        # Every size is a multiple of this, so no budget in between behaves differently.
+        unit = math.gcd(*{max(1, access.size) for call in self.calls for access in call}) or 1
+        budgets = range(0, self.unlimited.bytes + 1, unit)
+        return budgets[bisect.bisect_left(budgets, True, key=lambda budget: self.replay(budget).hits == every)]
+
+    def curve(self, points: int = 20, eviction: Eviction | None = None) -> list[Outcome]:
+        """Outcomes from no budget to a quarter more than is enough."""
+        top = 1.25 * (self.enough or self.unlimited.bytes)
+        budgets = {self.enough, *(round(top * i / points) for i in range(points + 1))}
+        return [self.replay(budget, eviction) for budget in sorted(budgets)]

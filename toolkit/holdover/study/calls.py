@@ -1,0 +1,136 @@
+"""A study's calls, and their split into those that a fit sees and those that score it."""
+
+import difflib
+import functools
+import inspect
+import numbers
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from holdover.caches.keys import Unkeyable, digest
+from holdover.caches.values import clone
+from holdover.runtime import bind
+
+CallSpec = str | Mapping[str, Any]
+_SHAPES_NO_SCHEDULE = re.compile(r".*prompt.*|.*scale.*|batch_size|num_\w+_per_\w+|.*_kwargs|callback.*|class_labels")
+
+
+def _stand_in(value: Any) -> Any:
+    try:
+        return digest(value)
+    except Unkeyable:
+        return type(value).__name__, id(value)  # good for this process, and never mistaken for another object
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_form, value))
+    return repr(getattr(value, "shape", None) or getattr(value, "size", None) or _stand_in(value))
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    kwargs: dict[str, Any]
+    seed: int
+
+    @classmethod
+    def parse(cls, spec: CallSpec, repeats: Counter[bytes] | None = None) -> "Call":
+        """Without a seed, a call gets one from its content, so it keeps it when other calls come and go."""
+        if not isinstance(spec, str | Mapping):
+            raise TypeError(f"A call is a prompt or a dict of pipeline arguments, got {type(spec).__name__}.")
+        kwargs = {"prompt": spec} if isinstance(spec, str) else {name: clone(value) for name, value in spec.items()}
+        if "generator" in kwargs:
+            raise ValueError('A call is run many times, so it takes a "seed" and not a "generator".')
+        seed = kwargs.pop("seed", None)
+        if seed is None:
+            content = digest({k: _stand_in(v) for k, v in kwargs.items() if k not in ("output_type", "return_dict")})
+            repeats = Counter() if repeats is None else repeats
+            seed = int.from_bytes(content[:3]) + repeats[content]
+            repeats[content] += 1
+        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**63:
+            raise ValueError(f'"seed" must be a whole number from 0 up, got {seed!r}.')
+        return cls(kwargs, int(seed))
+
+    @functools.cached_property
+    def key(self) -> str:
+        given = {name: _stand_in(v) for name, v in self.kwargs.items() if name not in ("output_type", "return_dict")}
+        return digest(given, self.seed).hex()[:16]
+
+    @functools.cached_property
+    def group(self) -> bytes:
+        """Equal for calls that are sure to share a schedule."""
+        return digest({name: _form(v) for name, v in self.kwargs.items() if not _SHAPES_NO_SCHEDULE.fullmatch(name)})
+
+    def __str__(self) -> str:
+        prompt = self.kwargs.get("prompt")
+        text = " | ".join(map(str, prompt)) if isinstance(prompt, list | tuple) else prompt
+        return f"{text} (seed {self.seed})" if text else f"seed {self.seed}"
+
+    def arguments(self, pipe: Any) -> dict[str, Any]:
+        generator = torch.Generator(pipe._execution_device).manual_seed(self.seed)
+        return {**{name: clone(value) for name, value in self.kwargs.items()}, "generator": generator}
+
+
+def run(pipe: Any, call: CallSpec | Call, **changes: Any) -> Any:
+    """Call the pipeline as a study does: "seed" becomes a generator on the pipeline's device."""
+    call = call if isinstance(call, Call) else Call.parse(call)
+    return pipe(**Call.parse({**call.kwargs, "seed": call.seed, **changes}).arguments(pipe))
+
+
+def step_count(pipe: Any, call: Call) -> tuple[str, Any] | None:
+    """The name and value of the argument that sets the number of steps, if one does."""
+    bound = bind(pipe, (), call.kwargs)
+    bound.apply_defaults()
+    if any(bound.arguments.get(fixed) is not None for fixed in ("sigmas", "timesteps")):
+        return None
+    return next(
+        ((name, value) for name, value in bound.arguments.items() if "num_inference_steps" in name and value), None
+    )
+
+
+def parse_calls(pipe: Any, specs: CallSpec | Iterable[CallSpec]) -> list[Call]:
+    repeats: Counter[bytes] = Counter()
+    calls = [Call.parse(spec, repeats) for spec in ([specs] if isinstance(specs, str | Mapping) else specs)]
+    if not calls:
+        raise ValueError("A study needs at least one call.")
+    first: dict[str, int] = {}
+    known = inspect.signature(pipe.__call__).parameters.keys()
+    for index, call in enumerate(calls):
+        for name in call.kwargs.keys() - known:  # many pipelines swallow unknown arguments
+            if close := difflib.get_close_matches(name, known, 1, 0.8):
+                raise TypeError(f"Call {index} has the unknown argument {name!r}. Did you mean {close[0]!r}?")
+        bind(pipe, (), {**call.kwargs, "generator": None, "output_type": "np"})
+        if first.setdefault(call.key, index) != index:
+            raise ValueError(f"Calls {first[call.key]} and {index} are the same. Give them different seeds.")
+    return calls
+
+
+def split(calls: list[Call], fit: int | Sequence[int] | None) -> tuple[list[Call], list[int]]:
+    """The calls, with extra seeds where one stands alone on its schedule, and the indices of those to fit on."""
+    calls, groups = list(calls), defaultdict(list)
+    for index, call in enumerate(calls):
+        groups[call.group].append(index)
+    for members in groups.values():
+        if len(members) == 1 and not isinstance(fit, Sequence):
+            alone = calls[members[0]]
+            if alone.kwargs.get("latents") is not None:
+                raise ValueError(f"Call {members[0]} fixes its latents, so other seeds cannot test it. Add another.")
+            for extra in range(1, 4 if len(groups) == 1 else 2):
+                members.append(len(calls))
+                calls.append(Call(alone.kwargs, alone.seed + extra))
+    if fit is None:
+        chosen = [index for members in groups.values() for index in members[:-1:3]]
+    elif isinstance(fit, int):
+        # Round the groups in turn, so that every schedule gets a plan.
+        turns = sorted((turn, index) for members in groups.values() for turn, index in enumerate(members))
+        chosen = [index for _, index in turns[: max(fit, 0)]]
+    else:
+        chosen = list(fit)
+    if not chosen or not set(chosen) < set(range(len(calls))):
+        raise ValueError(f"fit={fit!r} must pick some of the {len(calls)} calls, and leave some to score on.")
+    return calls, sorted(set(chosen))

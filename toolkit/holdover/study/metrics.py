@@ -1,0 +1,62 @@
+"""Scores, on the 8-bit pixels that a person sees. Outputs are shaped (samples, frames, height, width, channels)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from skimage.metrics import mean_squared_error, structural_similarity
+
+PSNR_CAP = 100.0
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`function(reference, output)` gets one image (height, width, channels) or video (frames, ...) in [0, 1]."""
+
+    function: Callable[[np.ndarray, np.ndarray], float]
+    higher_is_better: bool = True
+
+    def __call__(self, reference: np.ndarray, output: np.ndarray) -> float:
+        pair = [(frames[0] if len(frames) == 1 else frames) / np.float32(255) for frames in (reference, output)]
+        return float(self.function(*pair))
+
+
+def pixels(output: Any) -> tuple[np.ndarray, bool]:
+    """A batch of images or videos as 8-bit pixels, and whether all its values were finite."""
+    array = np.asarray(output)
+    if array.ndim not in (4, 5) or array.shape[-1] > 4 or array.dtype.kind not in "uf":
+        raise ValueError(f"Expected a batch of images or videos with channels last, got shape {array.shape}.")
+    array = array[:, None] if array.ndim == 4 else array
+    if array.dtype == np.uint8:
+        return np.ascontiguousarray(array), True
+    result, finite = np.empty(array.shape, np.uint8), True
+    for at in np.ndindex(array.shape[:2]):  # by frame, as a whole video in floats is large
+        finite = finite and bool(np.isfinite(array[at]).all())
+        result[at] = np.rint(np.nan_to_num(array[at]).clip(0, 1) * 255)
+    return result, finite
+
+
+def frame_errors(reference: np.ndarray, output: np.ndarray) -> list[list[float]]:
+    """The mean squared error of each frame of each sample."""
+    if reference.shape != output.shape:
+        raise ValueError(f"The output has shape {output.shape}, and its reference {reference.shape}.")
+    return [
+        list(map(float, map(mean_squared_error, ours, theirs))) for ours, theirs in zip(reference, output, strict=True)
+    ]
+
+
+def psnr(error: float) -> float:
+    return min(PSNR_CAP, 10 * math.log10(255**2 / error)) if error else PSNR_CAP
+
+
+def _ssim(reference: np.ndarray, output: np.ndarray) -> float:
+    window = min(7, (min(reference.shape[-3:-1]) - 1) | 1)
+    frames = zip(*(video.reshape(-1, *video.shape[-3:]) for video in (reference, output)), strict=True)
+    return float(
+        np.mean([structural_similarity(a, b, win_size=window, data_range=1, channel_axis=-1) for a, b in frames])
+    )
+
+
+SSIM = Metric(_ssim)

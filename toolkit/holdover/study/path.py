@@ -1,0 +1,51 @@
+"""Choosing the steps to compute, from the Gram matrix of a recorded run.
+
+The matrix has T + 1 rows of latents, then T rows of velocities.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MAX_CANDIDATES = 128  # the search is cubic in them
+
+
+def regress(products: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    """Least-squares weights from normal equations, with a ridge relative to each term's own size. Batched."""
+    scale = products.diagonal(dim1=-2, dim2=-1).clamp_min(1e-30).sqrt()[..., None]
+    eye = torch.eye(products.shape[-1], dtype=products.dtype)
+    return torch.linalg.solve(products / scale / scale.mT + ridge * eye, targets / scale) / scale
+
+
+def choose_steps(products: Tensor, count: int, forced: Sequence[int] = ()) -> tuple[int, ...]:
+    """The shortest path of `count` computed steps that takes in step 0 and the `forced` ones.
+
+    Its nodes are pairs of successive computed steps. An edge costs the error of predicting the next computed
+    step's latent from the latents and velocities at that pair and at step 0.
+    """
+    steps, needed = len(products) // 2, {0, *forced}
+    spread = min(steps, max(MAX_CANDIDATES, count))
+    nodes = sorted(needed | {i * steps // spread for i in range(spread)})
+    count = max(count, len(needed))
+    if count >= len(nodes):
+        return tuple(nodes)
+    at, ends = torch.tensor(nodes), torch.tensor([*nodes, steps])
+    previous, current = torch.meshgrid(at, at, indexing="ij")
+    latents = torch.stack([previous, current, torch.zeros_like(current)], -1)
+    terms = torch.cat([latents, latents + steps + 1], -1)
+    targets = products[terms[..., None], ends]
+    explained = (regress(products[terms[..., None], terms[..., None, :]], targets, 1e-9) * targets).sum(-2)
+    cost = (products[ends, ends] - explained).clamp_min(0).sqrt()  # by previous, current and next step
+    limit = torch.tensor([min(step for step in [*needed, steps] if step > node) for node in nodes])
+    cost[:, (ends <= at[:, None]) | (ends > limit[:, None])] = torch.inf
+
+    best, choices = torch.full((len(nodes), len(nodes)), torch.inf, dtype=cost.dtype), []
+    best[0, 0] = 0
+    for _ in range(count - 1):
+        best, choice = (best[..., None] + cost[..., :-1]).min(0)
+        choices.append(choice)
+    path = list(divmod(int((best + cost[..., -1]).argmin()), len(nodes)))
+    for choice in reversed(choices):
+        path.insert(0, int(choice[path[0], path[1]]))
+    return tuple(nodes[i] for i in path[1:])

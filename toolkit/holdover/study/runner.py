@@ -1,0 +1,135 @@
+"""One pipeline run on a study's behalf: uncached unless asked, timed, and safe beside the user's own calls."""
+
+import copy
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from holdover.caches.exact import timed
+from holdover.caches.hooks import Forward, Hooks, locked, models, step_models, synchronize, unwrap
+from holdover.caches.keys import digest, numerics
+from holdover.caches.stepping import Start
+from holdover.caches.weights import adapter_layers, adapter_state, fingerprints
+from holdover.config import Config
+from holdover.report import Report
+from holdover.runtime import Engine, bind
+from holdover.study import progress
+from holdover.study.calls import Call
+from holdover.study.sharing import SharedWork
+
+UNCACHED = Config(cross_attention=None, projections=None, encoders=None)
+
+
+class Enough(BaseException):
+    """Ends a run whose remainder is not needed."""
+
+
+@dataclass
+class Run:
+    output: Any  # None if the run ended early
+    seconds: float
+    denoiser_seconds: float
+    denoiser_calls: int
+    report: Report
+
+
+class _Stopwatch:
+    """Adds up stretches of device time without making the device wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._device.type == "cuda":
+            self._marks.append(
+                torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+            )
+        else:
+            synchronize(self._device)
+            self._marks.append(time.perf_counter())
+
+    def total(self) -> float:
+        pairs = zip(self._marks[::2], self._marks[1::2], strict=False)
+        return sum(a.elapsed_time(b) / 1000 if self._device.type == "cuda" else b - a for a, b in pairs)
+
+
+def model_key(pipe: Any) -> str:
+    """Changes when the pipeline would give other references, or take another time over them."""
+    with locked(pipe):
+        parts = {name: unwrap(model) for name, model in models(pipe).items()}
+        # Scaling a LoRA for one call and back leaves rounding behind, which is no change.
+        adapters = [
+            (*switches, [f"{scale:.9g}" for scale in scales])
+            for part in parts.values()
+            for *switches, scales in adapter_state(adapter_layers(part))
+        ]
+        scheduler = {name: str(value) for name, value in pipe.scheduler.config.items() if name[0] != "_"}
+        return digest(
+            type(pipe).__name__,
+            fingerprints(parts, portable=True, options=False),
+            [getattr(part, "use_tiling", None) for part in parts.values()],
+            adapters,
+            type(pipe.scheduler).__name__,
+            scheduler,
+            numerics(pipe._execution_device),
+        ).hex()[:16]
+
+
+class Runner:
+    def __init__(self, pipe: Any, work: SharedWork) -> None:
+        self.pipe, self.model = pipe, ""
+        self._work = work
+        self._encoders = Engine(UNCACHED.replace(encoders=True)).caches
+
+    def sharing_engine(self, config: Config = UNCACHED) -> Engine:
+        """For runs that are not timed. They all use one encoder cache, so each prompt is encoded once."""
+        return Engine(config, self._encoders, warn=False)
+
+    def run(
+        self,
+        call: Call,
+        engine: Engine,
+        *,
+        share: bool = False,
+        start: Callable[[torch.Generator], Start] | None = None,
+        observe: Callable[[Tensor], None] | None = None,
+        scheduler: Any = None,
+    ) -> Run:
+        progress.check()
+        with locked(self.pipe), Hooks() as hooks, torch.no_grad():
+            # A copy has no cache attached, and keeps the run's state away from the user's pipeline.
+            pipe = copy.copy(self.pipe)
+            vars(pipe)["scheduler"] = copy.deepcopy(self.pipe.scheduler if scheduler is None else scheduler)
+            pipe.set_progress_bar_config(disable=True)
+            watch = _Stopwatch(pipe._execution_device)
+
+            def denoise(name: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+                progress.check()
+                watch.mark()
+                output = (
+                    self._work.call((self.model, name), forward, args, kwargs) if share else forward(*args, **kwargs)
+                )
+                watch.mark()
+                return output
+
+            for module, name in {module: name for name, module in step_models(pipe).items()}.items():
+                hooks.intercept(module, functools.partial(denoise, name))
+            kwargs: dict[str, Any] = call.arguments(pipe) | {"output_type": "np"}
+            bound, before = bind(pipe, (), kwargs), engine.totals.denoiser_calls
+
+            def work() -> Any:
+                try:
+                    return engine.run(pipe, hooks, pipe, bound, start and start(kwargs["generator"]), observe)[0]
+                except BaseException as stop:
+                    pipe.maybe_free_model_hooks()  # as the end of the call would have
+                    if not isinstance(stop, Enough):
+                        raise
+
+            output, seconds = timed(work, pipe._execution_device)
+        return Run(output, seconds, watch.total(), engine.totals.denoiser_calls - before, engine.report())

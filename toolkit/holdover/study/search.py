@@ -1,0 +1,104 @@
+"""Finding the cheapest setting that meets a target."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from holdover.caches.policies import VelocitySkip
+from holdover.study.metrics import PSNR_CAP
+from holdover.study.trial import Trial
+
+
+def threshold_range(cosines: Sequence[float]) -> tuple[float, float]:
+    """The range of log10(1 - threshold) that matters, given the cosines between a reference's neighbouring steps.
+
+    After a skip the compared velocities are further apart, so the range reaches well past the largest gap seen.
+    """
+    gaps = np.log10(np.clip(1 - np.asarray(cosines or [0.99]), 1e-7, 2))
+    return math.floor(gaps.min() * 10 - 1) / 10, min(0.0, math.ceil(max(gaps.max() + 1, -1) * 10) / 10)
+
+
+def threshold(log_gap: float) -> float:
+    """1 - 10 ** log_gap, with two significant digits in the gap."""
+    return round(1 - float(f"{10**log_gap:.2g}"), 10)
+
+
+def check_steps(steps: int) -> int:
+    if isinstance(steps, bool) or not hasattr(steps, "__index__") or steps < 1:
+        raise ValueError(f"steps must be a whole number from 1 up, got {steps!r}.")
+    return int(steps)
+
+
+class Target(NamedTuple):
+    psnr: float | None
+    steps: int | None
+
+    @classmethod
+    def checked(cls, psnr: float | None, steps: int | None) -> "Target":
+        if (psnr is None) == (steps is None):
+            raise ValueError("Give either psnr or steps.")
+        if psnr is not None and not 0 < psnr <= PSNR_CAP:
+            raise ValueError(f"psnr must be above 0 and at most {PSNR_CAP:g} dB, got {psnr!r}.")
+        return cls(psnr, None if steps is None else check_steps(steps))
+
+    def met(self, trial: Trial) -> bool:
+        return trial.psnr >= (self.psnr or 0) and trial.steps <= (self.steps or math.inf)
+
+    def best(self, trials: list[Trial]) -> Trial:
+        """Of the trials that meet the target, the best on the other axis. Failing any, the nearest."""
+        met = [trial for trial in trials if self.met(trial)]
+        if bool(met) == (self.psnr is not None):
+            return min(met or trials, key=lambda trial: (trial.denoiser_calls, -trial.psnr))
+        return max(met or trials, key=lambda trial: (trial.psnr, -trial.denoiser_calls))
+
+    def shortfall(self, best: Trial) -> str:
+        wanted = f"a mean of {self.psnr:g} dB" if self.psnr else f"{self.steps} steps"
+        return f"No setting tried reached {wanted}. The nearest gives {best.psnr:.1f} dB from {best.steps:.3g} steps."
+
+
+def fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int) -> None:
+    """Try plans until one reaches the target and the plan a step shorter does not, or the longest fails."""
+    failing, passing, scores = 0, most + 1, {}
+    count = min(most, max(2, round(most / 6)))
+    while passing - failing > 1:
+        scores[count] = trial_at(count).psnr
+        failing, passing = (failing, count) if scores[count] >= target else (count, passing)
+        # PSNR rises about linearly with the logarithm of the steps, by some 10 dB a doubling until we know better.
+        slope = 10 / math.log(2)
+        if failing in scores and passing in scores:
+            slope = (scores[passing] - scores[failing]) / math.log(passing / failing)
+        reach = float(np.clip((target - scores[count]) / slope, -math.log(2), math.log(2)))
+        count = min(passing - 1, max(failing + 1, math.ceil(count * math.exp(reach))))
+
+
+def velocity_candidates(
+    trial_of: Callable[[VelocitySkip], Trial], cosines: Sequence[float], total: int, target: Target
+) -> Iterator[VelocitySkip]:
+    """Single-tier settings in the order to try them, found by bisecting the threshold for a few countdowns.
+
+    `trial_of` scores on the calibration calls, so that the held-out calls play no part in this choice.
+    """
+    psnr, steps = target
+    ladder = [threshold(gap) for gap in np.linspace(*threshold_range(cosines), 15)]  # cautious first
+    shortest = max(1, math.ceil((total - 2) / max(1, steps - 2)) - 1) if steps else max(1, total // 25)
+    factors = (1, 1.5, 2.5) if steps else (1, 2, 4)
+    tried: dict[VelocitySkip, Trial] = {}
+    for countdown in sorted({math.ceil(shortest * factor) for factor in factors}):
+
+        def passed(level: float, countdown: int = countdown) -> bool:
+            policy = VelocitySkip(thresholds=(level,), countdowns=(countdown,))
+            tried[policy] = trial = trial_of(policy)
+            return trial.steps <= steps if steps else trial.psnr < (psnr or 0)
+
+        bisect.bisect_left(ladder, True, key=passed)
+    if steps:
+        yield from sorted(tried, key=lambda p: (max(tried[p].steps, steps), -tried[p].psnr))
+        return
+    # Of the settings that nothing cheaper beats, start a little below the target: held-out calls may score higher.
+    best, floor = -math.inf, min((psnr or 0) - 3, max(trial.psnr for trial in tried.values()))
+    for policy in sorted(tried, key=lambda p: (tried[p].steps, -tried[p].psnr)):
+        if tried[policy].psnr > best and (best := tried[policy].psnr) >= floor:
+            yield policy
