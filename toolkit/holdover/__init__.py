@@ -17,7 +17,7 @@ from holdover.report import Report
 from holdover.runtime import Attachment, attach
 
 if TYPE_CHECKING:
-    from holdover.checkpoints import load
+    from holdover.checkpoints import load, preset
     from holdover.jobs import open_study
     from holdover.miniature import demo
     from holdover.study.calls import run
@@ -37,13 +37,14 @@ _LAZY = {
     "load": "checkpoints",
     "open_study": "jobs",
     "plots": "ui.plots",
+    "preset": "checkpoints",
     "run": "study.calls",
 }
 __all__ = [
     "Attachment", "BlockChain", "Config", "CrossAttention", "Encoders", "FittedPlan", "FixedMask", "LayerLoad",
     "LoadError", "Media", "Metric", "Mismatch", "Prefix", "Projections", "Report", "StepPolicy", "Study", "Trajectory",
     "Trial", "Tuner", "UnsupportedPipeline", "VelocitySkip", "attach", "demo", "load", "open_study",
-    "plots", "run",
+    "plots", "preset", "run",
 ]  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from diffusers import DDIMPipeline, DiffusionPipeline
 
+from holdover.config import Config
 from holdover.files import PathLike, read_text
 from holdover.miniature import demo
 
@@ -51,6 +52,14 @@ def read_prompts(path: PathLike) -> list[str]:
     if not prompts:
         raise ValueError(f"{path} holds no prompts. Expected {expected}.")
     return prompts
+
+
+def preset(model: str) -> Config:
+    """A measured config for "demo" or "google/ddpm-cifar10-32", for the calls that `load` gives."""
+    known = {path.stem: path for path in Path(str(files("holdover.data") / "presets")).glob("*.json")}
+    if (name := model.rpartition("/")[2]) not in known:
+        raise ValueError(f"There is no preset for {model!r}, only for {' and '.join(sorted(known))}. Tune one with a Study.")
+    return Config.load(known[name])
 
 
 def load(

@@ -20,7 +20,7 @@ def duration(seconds: float) -> str:
 
 def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
     def row(cells: Sequence[object], tag: str) -> str:
-        opening = f'<{tag} style="text-align:left;padding:2px 16px 2px 4px;overflow-wrap:anywhere">'
+        opening = f'<{tag} style="text-align:left;padding:2px 16px 2px 4px;overflow-wrap:break-word">'
         return "<tr>" + "".join(f"{opening}{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
     head = f"<thead>{row(header, 'th')}</thead>" if header else ""

@@ -97,6 +97,7 @@ def demo() -> tuple[HeliosPipeline, list[dict[str, Any]]]:
     """Return a trained miniature `HeliosPipeline` and twelve calls for it. Nothing is downloaded."""
     folder = Path(str(files("holdover.data") / "demo"))
     pipe = load_pipeline(folder)
+    pipe.register_to_config(_name_or_path="demo")
     pipe.set_progress_bar_config(disable=True)
     prompts = (folder / "prompts.txt").read_text(encoding="utf-8").splitlines()
     return pipe, [{"prompt": prompt, "seed": seed, **SETTINGS} for seed, prompt in enumerate(prompts)]

@@ -174,8 +174,8 @@ class Attachment:
             self._projections().check_names(pipe)
         with locked(pipe):
             self._boundary: Boundary = Boundary.hold(pipe, self)
-            if isinstance(self._boundary.handler, Attachment):
-                self._boundary.handler.detach()
+            if isinstance(earlier := self._boundary.handler, Attachment):
+                earlier.detach()
             self._boundary.handler = self
 
     def __call__(self, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:

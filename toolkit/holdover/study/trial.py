@@ -201,7 +201,7 @@ class Trial:
         yield "Speed-up", f"{self.speedup:.2f}x end to end{inner} ({'timed' if self.timed else 'estimate'})"
         if np.isfinite(self.denoiser_calls):
             uncached = fmean(result.reference.denoiser_calls for result in self.results)
-            yield "Denoiser calls", f"{self.denoiser_calls:.4g} of {uncached:.4g}"
+            yield "Denoiser", f"{self.denoiser_calls:.4g} of {uncached:.4g} calls"
         yield "Scored on", f"{len(self.samples)} unseen sample{'' if len(self.samples) == 1 else 's'}"
 
     def __repr__(self) -> str:

@@ -31,7 +31,7 @@ class Budget:
         self._drawn = (0, 0)
         self.slider = w.FloatLogSlider(
             description=TITLES[name], base=2, min=0, max=14, step=0.1, readout=False, continuous_update=False,
-            style={"description_width": "initial"}, layout={"flex": "1", "width": "auto"},
+            style={"description_width": "130px"}, layout={"flex": "1", "width": "auto"},
         )  # fmt: skip
         self.readout, self.text, self.plot = w.Label(layout={"width": "80px"}), w.HTML(), w.HTML()
         self.smallest = w.Button(description="Smallest with every hit", disabled=True, layout={"width": "180px"})

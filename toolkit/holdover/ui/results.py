@@ -85,7 +85,7 @@ class Results:
             options = [f"{s.psnr:.1f} dB · {textwrap.shorten(s.label, 70)}" for s in trial.samples]
             self._fill(
                 self.sample,
-                [f"{n}. {text}" for n, text in enumerate(options, 1)],
+                [f"#{n} · {text}" for n, text in enumerate(options, 1)],
                 min(self.sample.index or 0, len(options) - 1),
             )
             self.viewer.show(trial.samples[self.sample.index], "Baseline" if trial.kind == FEWER_STEPS else "Cached")
@@ -111,7 +111,7 @@ class Results:
 
     def draw_frontier(self) -> None:
         self._listed = trials = self._study.trials
-        labels = [f"{n}. {t.speedup:.1f}x, {t.psnr:.1f} dB · {t.label}" for n, t in enumerate(trials, 1)]
+        labels = [f"#{n} · {t.speedup:.1f}x, {t.psnr:.1f} dB · {t.label}" for n, t in enumerate(trials, 1)]
         chosen = next((i for i, t in enumerate(trials) if self.trial and t.results is self.trial.results), None)
         self._fill(self.trials, labels, chosen)
         figure = step_plots.frontier(trials, self.metric.value, self.trial, new_plot(4.6, 3.1).subplots())

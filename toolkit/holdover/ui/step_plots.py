@@ -49,7 +49,7 @@ def frontier(trials: Sequence[Trial], metric: str = "psnr", chosen: Trial | None
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     estimates = "" if all(trial.timed for trial in trials) else " (hollow: estimated)"
     style(axes, f"Speed-up, end to end{estimates}", metric_label(metric), "Mean quality and range of samples")
-    legend(axes)
+    legend(axes, loc="lower left" if sign > 0 else "upper left")
     return axes.figure
 
 

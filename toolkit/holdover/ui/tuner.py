@@ -26,6 +26,7 @@ _STYLE = """<style>
 .holdover-tuner .widget-box { overflow: visible; }
 .holdover-tuner .widget-html-content { min-width: 0; }
 .holdover-tuner .widget-readout { min-width: 44px; }
+.holdover-tuner td:first-child { white-space: nowrap; }
 .holdover-stale { opacity: 0.4; }
 </style>"""
 

@@ -1,0 +1,62 @@
+import diffusers
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import holdover
+import zoo
+
+diffusers.logging.set_verbosity_error()
+transformers.logging.set_verbosity_error()
+torch.set_num_threads(1)  # the models are too small to gain from more
+
+EVERYTHING = holdover.Config(projections={"min_weight_bytes": 0})
+EAGER = holdover.VelocitySkip(thresholds=(-1.0,), countdowns=(2,))  # RRSSRSSR
+
+
+def render(pipe, call, **changes):
+    output = holdover.run(pipe, call, **changes)[0]
+    return output.detach().float().numpy() if torch.is_tensor(output) else output
+
+
+def cached(pipe, call, config, **changes):
+    """The output under a config or policy, and the report."""
+    config = config if isinstance(config, holdover.Config) else EVERYTHING.replace(steps=config)
+    with holdover.attach(pipe, config) as cache:
+        return render(pipe, call, **changes), cache.report()
+
+
+def same(a, b):
+    return bool(np.isfinite(a).all()) and np.array_equal(a, b)
+
+
+def study_of(pipe, call, seeds=2, **options):
+    return holdover.Study(pipe, [{**call, "seed": seed} for seed in range(seeds)], progress=False, **options)
+
+
+def count_calls(module):
+    """A list that grows each time the module's arithmetic really runs, without adding a hook that a cache would see."""
+    calls, plain = [], type(module)
+
+    def forward(self, *args, **kwargs):
+        calls.append(1)
+        return plain.forward(self, *args, **kwargs)
+
+    module.__class__ = type(plain.__name__, (plain,), {"forward": forward, "__module__": plain.__module__})
+    return calls
+
+
+@pytest.fixture
+def sd():
+    return zoo.build("sd")
+
+
+@pytest.fixture
+def wan():
+    return zoo.build("wan")
+
+
+@pytest.fixture
+def ddim():
+    return zoo.build("ddim")

@@ -1,0 +1,100 @@
+"""`holdover.load`, the demo and the command line."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import holdover
+import zoo
+from conftest import cached, count_calls, render
+from holdover import checkpoints, cli
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("name", ["ddim", "helios", "wan", "sana", "qwen_image"])
+def test_a_checkpoint_loads_from_a_folder_with_suitable_arguments(name, tmp_path):
+    original, small = zoo.build(name)
+    original.save_pretrained(tmp_path / "model")
+    small = {key: value for key, value in small.items() if key not in ("prompt", "seed")}
+    pipe, calls = holdover.load(tmp_path / "model", **small)
+    assert type(pipe) is type(original) and len(calls) >= 8
+    assert checkpoints.ARGUMENTS[type(pipe).__name__].keys() <= calls[0].keys()
+    trial = holdover.Study(pipe, calls[:2], progress=False).tune(steps=3)
+    assert trial.steps == 3 and trial.config.tuned.model == "model"
+
+
+def test_wans_vae_stays_in_float32(tmp_path):
+    zoo.build("wan")[0].save_pretrained(tmp_path)
+    pipe, _ = holdover.load(tmp_path, dtype=torch.bfloat16)
+    assert (pipe.vae.dtype, pipe.transformer.blocks[0].ffn.net[2].weight.dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_the_demo_follows_its_prompt_and_a_plan_from_two_chunks_serves_five(monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(ROOT / "data/training"), *sys.path])
+    import clips
+
+    pipe, calls = holdover.demo()
+    assert type(pipe).__name__ == "HeliosPipeline" and len(calls) >= 8
+    call = {**calls[1], "seed": 77, "num_frames": 20}
+    plain = render(pipe, call)
+    assert clips.prompt(clips.read(torch.from_numpy(plain[0, :8]))) == call["prompt"]
+    output, report = cached(pipe, call, holdover.preset("demo"))
+    assert len(report.masks) == 5 and all(mask.count("R") <= 16 for mask in report.masks)
+    assert -10 * np.log10(np.square(output - plain).mean()) > 30
+
+
+@pytest.mark.parametrize("saved", [b"a cat\na dog", b"\xef\xbb\xbfa cat\r\n\r\n a dog \r\n", b"\n\na cat\ra dog\r"])
+def test_prompts_as_editors_save_them(saved, tmp_path):
+    (tmp_path / "p.txt").write_bytes(saved)
+    assert checkpoints.read_prompts(tmp_path / "p.txt") == ["a cat", "a dog"]
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("p.txt", "a cat".encode("utf-16")),
+        ("p.txt", "a cat".encode("utf-16-le")),
+        ("p.txt", b"caf\xe9"),
+        ("p.txt", b"{\\rtf1 a cat}"),
+        ("p.txt", b'["a cat"]'),
+        ("p.csv", b"prompt,seed\na cat,1"),
+        ("p.txt", b" \n"),
+    ],
+)
+def test_other_files_are_told_what_is_expected(name, saved, tmp_path, capsys):
+    (tmp_path / name).write_bytes(saved)
+    assert cli.main(["tune", "demo", "--prompts", str(tmp_path / name), "--psnr", "30"]) == 1
+    assert "Expected plain text with one prompt a line" in capsys.readouterr().err
+
+
+def test_tune_resumes_and_leaves_a_study_for_the_tuner(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    zoo.build("sd")[0].save_pretrained("model")
+    Path("prompts.txt").write_text("a cat\na dog\na cat\n")
+    command = ["tune", "model", "--prompts", "prompts.txt", "--set", "num_inference_steps=8", "--out", "tuned.json"]
+    assert cli.main([*command, "--psnr", "25"]) == 0
+    first = holdover.Config.load("tuned.json")
+    assert first.tuned.measured["psnr_mean"] >= 25 and str(tmp_path) not in first.to_json()
+    assert cli.main([*command, "--psnr", "25"]) == 0 and holdover.Config.load("tuned.json") == first
+
+    study = holdover.open_study("tuned.study", progress=False)
+    ran = count_calls(study.pipe.unet)
+    assert study.prepare().trials and not ran
+    assert holdover.Tuner(study).wait(120).config.steps == first.steps
+
+    assert cli.main([*command, "--psnr", "100"]) == cli.UNREACHED and "No setting tried" in capsys.readouterr().out
+    Path("tuned.json").write_text("edited by hand")
+    assert cli.main([*command, "--steps", "3"]) == 1 and Path("tuned.json").read_text() == "edited by hand"
+    assert cli.main(["tune", "./nowhere", "--steps", "3", "--out", "other.json"]) == 1
+    assert 'not "demo", a diffusers folder or a hub name' in capsys.readouterr().err
+
+
+def test_notebooks_are_copied_without_replacing_any(tmp_path):
+    names = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
+    (tmp_path / names[0]).write_text("mine")
+    assert cli.main(["notebooks", str(tmp_path)]) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == names and (tmp_path / names[0]).read_text() == "mine"

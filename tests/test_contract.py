@@ -1,0 +1,78 @@
+"""What holds for every pipeline."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import holdover
+import zoo
+from conftest import EAGER, EVERYTHING, cached, render, same, study_of
+
+NEVER = holdover.VelocitySkip(thresholds=(1.0,), countdowns=(1,))
+pytestmark = pytest.mark.parametrize("name", zoo.BUILDERS)
+
+
+def state(pipe):
+    parts = [pipe, pipe.scheduler]
+    parts += [m for part in pipe.components.values() if isinstance(part, torch.nn.Module) for m in part.modules()]
+    ours = [[key for key in vars(part) if "holdover" in key] for part in parts]
+    return list(map(type, parts)), ours, [len(getattr(part, "_forward_pre_hooks", ())) for part in parts]
+
+
+def test_exact_caches_are_bit_identical_and_leave_nothing(name):
+    pipe, call = zoo.build(name)
+    plain, before = render(pipe, call), state(pipe)
+    with holdover.attach(pipe, EVERYTHING.replace(steps=NEVER)) as cache:
+        assert same(render(pipe, call), plain)
+        assert same(render(pipe, call), plain)
+    report = cache.report()
+    assert state(pipe) == before
+    assert same(render(pipe, call), plain)
+    assert report.steps_skipped == 0 and "No step was skipped" in report.notes[-1]
+    for each in report.caches.values():
+        assert each.bytes == 0
+        assert each.hits or each.reasons or not each.misses
+    assert same(cached(pipe, call, holdover.Config())[0], plain)
+
+
+def test_skipping_drops_denoiser_calls_and_keeps_no_state(name):
+    pipe, call = zoo.build(name)
+    full = cached(pipe, call, holdover.Config())[1].denoiser_calls
+    with holdover.attach(pipe, EVERYTHING.replace(steps=EAGER)) as cache:
+        first, report = render(pipe, call), cache.report()
+        render(pipe, call, seed=1)
+        assert same(render(pipe, call), first)
+    assert all(mask.count("S") >= 3 for mask in report.masks) and not report.notes
+    assert report.denoiser_calls + report.denoiser_calls_skipped == full
+    assert report.denoiser_calls <= 0.65 * full
+    off = holdover.Config(steps=EAGER, cross_attention=False, projections=False, encoders=False)
+    assert same(cached(pipe, call, off)[0], first)
+
+
+def test_a_plan_is_fitted_saved_and_reproduced(name, tmp_path):
+    pipe, call = zoo.build(name)
+    trial = study_of(pipe, call).tune(steps=4)
+    trial.config.save(tmp_path / "tuned.json")
+    output, report = cached(pipe, call, holdover.Config.load(tmp_path / "tuned.json"), seed=1)
+    assert {mask.count("R") for mask in report.masks} == {4} and not report.notes
+    assert np.array_equal(np.rint(output * 255).ravel(), trial.samples[0].output.ravel())
+
+
+def test_the_table_in_the_docs_is_true(name):
+    pipe, call = zoo.build(name)
+    page = Path(__file__).parents[1].joinpath("docs/pipelines.md").read_text(encoding="utf-8")
+    row = re.search(rf"^\|[^|]*\| `{type(pipe).__name__}` \|(.*)\|$", page, re.MULTILINE)
+    with holdover.attach(pipe, EVERYTHING.replace(steps=EAGER, prefix={"block_size": 4})) as cache:
+        render(pipe, call)
+        render(pipe, call)
+        if "prompt" in call:
+            render(pipe, call, prompt="the dog runs " * 2)
+    report = cache.report()
+    did = [
+        report.steps_skipped,
+        *(report.caches[c].hits for c in ("cross_attention", "projections", "encoders", "prefix")),
+    ]
+    assert [cell.strip() == "yes" for cell in row[1].split("|")] == list(map(bool, did))

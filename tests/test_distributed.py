@@ -1,0 +1,46 @@
+"""Two real gloo processes on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import holdover
+from conftest import count_calls, study_of
+
+
+def two_ranks(case, folder):
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, Path(__file__).with_name("rank_program.py"), case]
+    ranks = [
+        subprocess.Popen([*command, str(n), folder], env=loopback, stderr=subprocess.PIPE, text=True) for n in (0, 1)
+    ]
+    try:
+        errors = [rank.communicate(timeout=240)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [rank.returncode for rank in ranks], "\n".join(errors)
+
+
+def test_a_shared_study_equals_a_single_process(wan, tmp_path):
+    codes, errors = two_ranks("shared_study", tmp_path)
+    assert codes == [0, 0], errors
+    first, second = (holdover.Config.load(tmp_path / f"{rank}.json") for rank in (0, 1))
+    alone = study_of(*wan, 6).tune(steps=4).config
+    assert first == second and first.steps == alone.steps
+    assert first.tuned.measured["ssim_mean"] == alone.tuned.measured["ssim_mean"]
+
+
+def test_when_a_rank_dies_the_other_stops_and_finished_work_is_kept(wan, tmp_path):
+    codes, errors = two_ranks("dying_rank", tmp_path)
+    assert codes == [1, -signal.SIGKILL] and "Another rank stopped" in errors
+    ran = count_calls(wan[0].transformer)
+    study_of(*wan, 6, folder=tmp_path / "study").prepare()
+    assert len(ran) == 2 * 16 + 2
+
+
+def test_ranks_of_one_denoiser_agree_before_skipping(tmp_path):
+    codes, errors = two_ranks("votes", tmp_path)
+    assert codes == [0, 0], errors

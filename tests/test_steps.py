@@ -1,0 +1,236 @@
+"""Steps and branches: every skipped call gets its own branch's output, or is computed."""
+
+import copy
+import warnings
+
+import diffusers as d
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import holdover
+import zoo
+from conftest import EAGER, cached, render, same, study_of
+from holdover import Config, FixedMask
+
+
+class Branches(d.DiffusionPipeline):
+    """Calls a real UNet once for each branch that `active(step)` names, and logs which prompt each answer was for."""
+
+    def __init__(self, unet, scheduler):
+        super().__init__()
+        self.register_modules(unet=unet, scheduler=scheduler)
+
+    @torch.no_grad()
+    def __call__(self, active, outside=False, views=1, second_stream=False):
+        prompts = torch.randn(4, 1, 6, 16, generator=torch.Generator().manual_seed(0)).unbind()
+        latents, log = torch.ones(1, 4, 8, 8), []
+        self.scheduler.set_timesteps(8)
+        if second_stream:
+            copy.deepcopy(self.scheduler).step(latents, self.scheduler.timesteps[0], latents)
+        if outside:
+            self.unet(latents, self.scheduler.timesteps[0], prompts[3])
+        for step, t in enumerate(self.scheduler.timesteps):
+            for _ in range(views):
+                outputs = {branch: self.unet(latents, t, prompts[branch]).sample for branch in active(step)}
+                log.append({branch: output.clone() for branch, output in outputs.items()})
+                velocity = sum(output.mul_(0.5) for output in outputs.values())
+                latents = self.scheduler.step(velocity, t, latents).prev_sample
+        return log, self.unet(latents, t, prompts[3]).sample, latents, prompts[3]
+
+
+@pytest.fixture
+def branches(sd):
+    return Branches(sd[0].unet, sd[0].scheduler)
+
+
+@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize(
+    "active",
+    [
+        lambda step: [0, 1, 2],
+        lambda step: [0, 1] if step < 3 else [1],
+        lambda step: [1] if step in (1, 2) else [0, 1],
+        lambda step: [0, 1, 2] if step % 3 == 0 else [0, 2],
+    ],
+)
+def test_no_branch_gets_anothers_output(branches, active, outside):
+    with holdover.attach(branches, Config(steps=FixedMask(mask="RSSSRSSS"))) as cache:
+        log, after, latents, prompt = branches(active, outside)
+    assert cache.report().denoiser_calls_skipped
+    for step, outputs in enumerate(log):
+        for branch, output in outputs.items():
+            for earlier in log[:step]:
+                assert not any(torch.equal(output, other) for b, other in earlier.items() if b != branch)
+    if "S" in cache.report().masks[0][1]:
+        assert all(torch.equal(log[1][branch], log[0][branch]) for branch in log[1])
+    with torch.no_grad():
+        assert torch.equal(after, branches.unet(latents, branches.scheduler.timesteps[-1], prompt).sample)
+
+
+@pytest.mark.parametrize(("options", "why"), [({"views": 2}, "once for each"), ({"second_stream": True}, "a copy")])
+def test_loops_that_cannot_be_followed_are_computed_in_full(branches, options, why):
+    plain = branches(lambda step: [0], **options)[2]
+    with holdover.attach(branches, Config(steps=EAGER)), pytest.warns(UserWarning, match=why):
+        assert torch.equal(branches(lambda step: [0], **options)[2], plain)
+
+
+def test_a_loop_found_out_too_late_is_an_error(branches):
+    with (
+        holdover.attach(branches, Config(steps=FixedMask.even(1, 8))),
+        pytest.raises(RuntimeError, match="once for each"),
+    ):
+        branches(lambda step: [0], views=2)
+
+
+def test_a_callbacks_own_denoiser_call_is_computed(sd):
+    pipe, call = sd
+    seen = []
+
+    def peek(pipe, step, timestep, tensors):
+        seen.append(pipe.unet(tensors["latents"], timestep, torch.ones(1, 8, 16)).sample.sum().item())
+        return {}
+
+    output, report = cached(pipe, call, EAGER, callback_on_step_end=peek)
+    assert len(set(seen)) == 8 and report.masks == ["RRSSRSSR"] and same(output, cached(pipe, call, EAGER)[0])
+
+
+def test_guidance_that_stops_halfway(sd):
+    cutoff = d.callbacks.SDCFGCutoffCallback(cutoff_step_ratio=None, cutoff_step_index=1)
+    output, report = cached(*sd, FixedMask(mask="RSSSRSSS"), callback_on_step_end=cutoff)
+    assert report.masks == ["RSRSRSSS"] and np.isfinite(output).all()
+    assert type(cutoff) is d.callbacks.SDCFGCutoffCallback
+
+
+def test_img2img_counts_from_the_real_start():
+    assert cached(*zoo.build("sd_img2img"), FixedMask(mask="RSRSRSRR"))[1].masks == ["RSRSRSRR"]
+
+
+def test_inpainting_keeps_its_region():
+    pipe, call = zoo.build("sd_inpaint")
+    plain = render(pipe, call, output_type="latent")
+    for policy in (EAGER, study_of(pipe, call).fit(3)):
+        output = cached(pipe, call, policy, output_type="latent")[0]
+        assert same(output[..., :4], plain[..., :4]) and not same(output[..., 4:], plain[..., 4:])
+
+
+def test_the_second_transformer_starts_with_a_computed_step():
+    assert cached(*zoo.build("wan22"), FixedMask(mask="RSSS"), num_inference_steps=4)[1].masks == ["RSRS"]
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        d.HeunDiscreteScheduler,
+        d.PNDMScheduler,
+        d.EulerAncestralDiscreteScheduler,
+        d.DDPMScheduler,
+        d.LCMScheduler,
+        lambda: d.PNDMScheduler(skip_prk_steps=True),
+        lambda: d.DPMSolverMultistepScheduler(use_karras_sigmas=True),
+    ],
+)
+def test_other_samplers_give_finite_output_and_an_honest_figure(sd, scheduler):
+    pipe, call = sd
+    pipe.scheduler = scheduler()
+    trial = study_of(pipe, call).tune(steps=5)
+    output, report = cached(pipe, call, trial.config, seed=1)
+    error = np.mean((np.rint(output * 255.0) - np.rint(render(pipe, call, seed=1) * 255.0)) ** 2)
+    assert report.steps_computed == 5 and trial.psnr == pytest.approx(10 * np.log10(255**2 / error), abs=0.01)
+    noisy = isinstance(pipe.scheduler, d.EulerAncestralDiscreteScheduler | d.DDPMScheduler | d.LCMScheduler)
+    assert any("fresh noise" in note for note in trial.notes) == noisy
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "changes", "difference"),
+    [
+        (None, {"num_inference_steps": 9}, "9 steps, not 8"),
+        ({"flow_shift": 5.0}, {}, "flow_shift 5.0, not 3.0"),
+        (d.FlowMatchEulerDiscreteScheduler(), {}, "FlowMatchEulerDiscreteScheduler, not UniPC"),
+    ],
+)
+def test_a_plan_on_another_schedule(wan, scheduler, changes, difference):
+    pipe, call = wan
+    config = Config(steps=study_of(pipe, call).fit(3))
+    if scheduler is not None:
+        pipe.scheduler = (
+            pipe.scheduler.from_config(pipe.scheduler.config, **scheduler) if isinstance(scheduler, dict) else scheduler
+        )
+    plain = render(pipe, call, **changes)
+    with holdover.attach(pipe, config) as cache, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert same(render(pipe, call, **changes), plain) and same(render(pipe, call, **changes), plain)
+    (warning,) = [str(w.message) for w in caught if "Holdover" in str(w.message)]
+    assert difference in warning and difference in cache.report().notes[0]
+    with pytest.raises(holdover.Mismatch, match=difference):
+        cached(pipe, call, config.replace(on_mismatch="error"), **changes)
+
+
+def test_a_plan_for_each_resolution_and_the_nearest_within_tolerance():
+    pipe, call = zoo.build("flux")
+    config = holdover.Study(pipe, [call, {**call, "height": 64, "width": 64}], progress=False).tune(steps=3).config
+    assert len(config.steps.plans) == 2
+    for height, width in [(16, 16), (64, 64), (16, 20)]:
+        assert cached(pipe, call, config, height=height, width=width)[1].steps_skipped == 5
+    with pytest.warns(UserWarning, match="timesteps that differ"):
+        assert cached(pipe, call, config, height=48, width=48)[1].steps_skipped == 0
+
+
+def test_a_call_outside_the_tuned_conditions_is_flagged(sd):
+    pipe, call = sd
+    calls = [{**call, "guidance_scale": scale} for scale in (3.0, 5.0)]
+    config = holdover.Study(pipe, calls, progress=False).tune(steps=3).config
+    assert not cached(pipe, call, config, guidance_scale=4.0)[1].notes
+    assert "guidance_scale 7.5, tuned on 3.0, 5.0" in cached(pipe, call, config)[1].notes[0]
+
+
+def test_a_plan_gives_way_to_a_callback_that_edits_the_latents(sd):
+    plan = study_of(*sd).fit(3)
+    assert cached(*sd, plan, callback_on_step_end=lambda pipe, step, t, tensors: tensors)[1].steps_skipped == 5
+    with pytest.warns(UserWarning, match="callback changed the latents"):
+        report = cached(*sd, plan, callback_on_step_end=lambda p, s, t, tensors: {"latents": tensors["latents"] + 1})[1]
+    assert report.steps_skipped == 0
+
+
+def test_a_plan_reads_nothing_back_and_holds_few_latents(ddim):
+    plan = study_of(*ddim).fit(5)
+    operations = []
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            operations.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    run, latent = plan.start(8), torch.randn(1, 3, 8, 8)
+    with Log():
+        for _ in range(8):
+            velocity = run.velocity(latent.sin)
+            latent = run.next_latent(latent, latent - velocity, latent)
+    assert run.mask.count("R") == 5 and len(run._past) == 3 and len(run.velocities) == 1
+    assert operations and not any("local_scalar" in name or "equal" in name for name in operations)
+
+
+def test_a_threshold_that_never_fires_is_explained(ddim):
+    report = cached(*ddim, holdover.VelocitySkip(thresholds=(0.9999999,), countdowns=(1,)))[1]
+    assert "did not exceed the lowest threshold" in report.notes[0]
+    assert "no text cross-attention" in report.caches["cross_attention"].reasons[0]
+
+
+def test_batch_order_does_not_matter(sd):
+    pipe, call = sd
+    noise = torch.randn(2, 4, 8, 8)
+    policy = holdover.VelocitySkip(thresholds=(0.5,), countdowns=(2,))
+    ab, report = cached(pipe, call, policy, prompt=["a cat", "the dog runs"], latents=noise)
+    ba = cached(pipe, call, policy, prompt=["the dog runs", "a cat"], latents=noise.flip(0))[0]
+    assert report.steps_skipped and np.allclose(ab, ba[::-1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("controlnet_conditioning_scale", (0.0, 1.0)), ("guidance_scale", (1.0, 7.0))]
+)
+def test_scales_still_matter(name, values):
+    pipe, call = zoo.build("sd_controlnet")
+    with holdover.attach(pipe, Config(steps=EAGER)) as cache:
+        low, high = (render(pipe, call, **{name: value}) for value in values)
+    assert cache.report().steps_skipped == 8 and np.abs(low - high).max() > 0.01

@@ -1,0 +1,126 @@
+"""Seeded properties of keys, sizes and budgets."""
+
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from holdover import BlockChain, Media
+from holdover.caches.keys import KnownTensors, Unkeyable, checksums, digest
+from holdover.caches.store import Store
+from holdover.caches.values import clone, nbytes
+
+
+def test_different_values_have_different_keys():
+    data = torch.arange(2048.0)
+    values = [
+        *(
+            data.view(32, 64),
+            data.view(64, 32),
+            data.view(torch.int32).view(32, 64),
+            data.bfloat16(),
+            data[0],
+            data[:1],
+        ),
+        *(("ab", "c"), ("a", "bc"), (("a",), "bc"), {"a": 1}, {"a": "1"}, ("a", 1), 1, 1.0, True, "1", b"1", None, ()),
+        *(np.zeros(4, np.uint8), np.zeros((2, 2), np.uint8), Image.new("L", (2, 2)), Image.new("L", (4, 1))),
+        torch.empty(0),
+    ]
+    assert len(set(map(digest, values))) == len(values)
+    assert [digest(clone(value)) for value in values] == list(map(digest, values))
+    assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1})
+    with pytest.raises(Unkeyable):
+        digest(object())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_checksum_sees_any_small_change(seed):
+    rng, dtype = random.Random(seed), [torch.float32, torch.bfloat16][seed % 2]
+    weight = torch.randn(rng.randint(2, 200), rng.randint(2, 200), generator=torch.Generator().manual_seed(seed)).to(
+        dtype
+    )
+    flipped, swapped = weight.clone(), weight.clone()
+    flipped.view(torch.uint8).view(-1)[rng.randrange(weight.nbytes)] ^= 1 << rng.randrange(8)
+    ends = [int(weight.argmin()), int(weight.argmax())]
+    swapped.view(-1)[ends] = weight.view(-1)[ends[::-1]]
+    variants = [weight, flipped, swapped, -weight, weight.flip(0), weight.roll(1, 1), weight.view(-1)[1:]]
+    for portable in (True, False):
+        assert len(set(checksums(variants, portable))) == len(variants)
+        assert checksums([weight.clone()], portable) == checksums([weight], portable)
+
+
+def test_a_reused_address_and_an_edit_are_not_mistaken():
+    known, memory = KnownTensors(), np.zeros(8, np.float32)
+    first = known.key(torch.from_numpy(memory))
+    memory += 1
+    second = torch.from_numpy(memory)
+    assert len({first, known.key(second), known.key(second.add_(1))}) == 3
+
+
+def test_sizes_are_true():
+    big = torch.zeros(2**20)
+    assert nbytes(big[:1]) == big.nbytes and nbytes(clone(big[:1])) == 4
+    shared = {"a": big, "b": (big, [big.view(2, -1)])}
+    assert nbytes(shared) == big.nbytes and nbytes(clone([big, big])) == big.nbytes
+    assert nbytes([Image.new("RGB", (64, 64)), np.zeros(100, np.uint8)[:1]]) == 64 * 64 * 4 + 100
+    assert Store(10).put("empty", ()) and not Store(10).put("large", big)
+
+
+@pytest.mark.parametrize("eviction", ["lru", "cyclic"])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_budget_always_holds(seed, eviction):
+    rng = random.Random(seed)
+    store, truth = Store(rng.randint(0, 300), eviction), {}
+    for _ in range(500):
+        key, action = rng.randrange(30), rng.random()
+        if action < 0.5:
+            truth[key] = rng.randint(1, 80)
+            store.put(key, truth[key], truth[key])
+        elif action < 0.9:
+            assert store.get(key) in (None, truth.get(key))
+        else:
+            store.new_cycle() if action < 0.97 else store.discard(key)
+        assert store.bytes == sum(size for _, size in store.items()) <= store.budget
+
+
+def cycle(store, keys):
+    store.new_cycle()
+    return sum(bool(store.get(key)) or (store.put(key, True, 1) and False) for key in keys)
+
+
+def test_a_cycle_that_does_not_fit_still_hits():
+    cyclic, lru = Store(60, "cyclic"), Store(60)
+    assert [cycle(lru, range(100)) for _ in range(3)] == [0, 0, 0]
+    assert [cycle(cyclic, range(100)) for _ in range(3)] == [0, 60, 60]
+    assert [cycle(cyclic, range(100, 200)) for _ in range(2)] == [0, 60]
+    assert min(cycle(cyclic, [f"prompt {n}", *range(100, 200)]) for n in range(4)) >= 58
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_chains_share_exactly_their_common_blocks_however_they_grow(seed):
+    rng = random.Random(seed)
+    size, tokens = rng.randint(1, 9), [rng.randrange(50) for _ in range(70)]
+    media = [Media(b"picture", rng.randrange(60), 5)]
+    whole, grown = BlockChain("model", size).extend(tokens, media), BlockChain("model", size)
+    for start in range(0, 70, 7):
+        grown.extend(tokens[start : start + 7], [m for m in media if start <= m.offset < start + 7])
+    assert grown.keys == whole and len(set(whole)) == 70 // size
+
+    def shared(model="model", tokens=tokens, media=media):
+        return len(set(BlockChain(model, size).extend(tokens, media)) & set(whole))
+
+    at = rng.randrange(70)
+    assert shared(tokens=[*tokens[:at], 99, *tokens[at + 1 :]]) == at // size
+    assert shared(media=[media[0]._replace(key=b"another")]) == media[0].offset // size
+    assert shared(media=[media[0]._replace(offset=media[0].offset + 1)]) == media[0].offset // size
+    assert shared(model="another") == 0
+
+
+def test_chains_are_the_same_in_another_process():
+    code = "import holdover; print(holdover.BlockChain('m', 2).extend([1, 2, 3, 4], [holdover.Media(b'x', 1, 2)]))"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.strip() == str(BlockChain("m", 2).extend([1, 2, 3, 4], [Media(b"x", 1, 2)]))

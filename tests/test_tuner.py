@@ -1,0 +1,176 @@
+"""The tuner through its widgets, without a browser."""
+
+import base64
+import threading
+
+import pytest
+from pydantic import Field
+
+import holdover
+import zoo
+from conftest import EAGER, count_calls, render, same, study_of
+from holdover import Config, Tuner, VelocitySkip, plots
+
+
+class Strided(holdover.StepPolicy):
+    stride: int = Field(2, ge=1, le=4)
+    fail: bool = False
+
+    def computes(self, run):
+        if self.fail:
+            raise ZeroDivisionError("<no>")
+        return run.step % self.stride == 0
+
+
+@pytest.fixture
+def tuner(wan):
+    tuner = Tuner(study_of(*wan, 3), EAGER).wait(120)
+    yield tuner
+    tuner.close()
+
+
+def hold_denoiser(pipe):
+    """Stops the tuner's thread inside the denoiser until `go` is set."""
+    inside, go, ran = threading.Event(), threading.Event(), []
+
+    def hook(*_):
+        if threading.current_thread().name == "holdover-tuner":
+            ran.append(1)
+            inside.set()
+            go.wait(60)
+
+    pipe.transformer.register_forward_pre_hook(hook)
+    return inside, go, ran
+
+
+def test_it_opens_on_a_plan_that_ends_up_timed_beside_its_baseline(ddim):
+    tuner = Tuner(study_of(*ddim)).wait(120)
+    assert tuner.trial.timed and tuner.trial.kind == "FittedPlan"
+    assert [trial.kind for trial in tuner.study.trials] == ["FittedPlan", "Fewer steps"]
+    assert tuner.results.viewer.pictures.value.count("<img alt=") == 3 and "<svg" in tuner.results.frontier.value
+    assert base64.b64decode(tuner._repr_mimebundle_()["image/png"]).startswith(b"\x89PNG")
+    assert type(ddim[0]).__dict__["__call__"] is type(zoo.build("ddim")[0]).__dict__["__call__"]
+
+
+def test_the_last_of_many_moves_wins_and_the_picture_never_blanks(tuner):
+    pictures = []
+    tuner.results.viewer.pictures.observe(lambda change: pictures.append(change.new), "value")
+    countdown = tuner.controls["VelocitySkip"].tiers[0].countdown
+    for move in range(30):
+        countdown.value = 1 + move % 4
+    countdown.value = 3
+    assert tuner.wait(120).config.steps.countdowns == (3,)
+    assert pictures and all("<img" in picture for picture in pictures)
+
+
+def test_a_visited_setting_runs_nothing_and_choosing_a_trial_restores_it(tuner):
+    tuner.policy.value = "FittedPlan"
+    tuner.wait(120)
+    ran = count_calls(tuner.study.pipe.transformer)
+    tuner.results.trials.index = 0
+    assert tuner.wait(120).config.steps == EAGER and tuner.policy.value == "VelocitySkip" and not ran
+
+
+def test_tiers_are_added_and_thresholds_slide_on_a_log_scale(tuner):
+    controls = tuner.controls["VelocitySkip"]
+    controls.tiers[0].slider.value = 2.0
+    controls.add.click()
+    assert tuner.wait(120).config.steps.thresholds == (0.99, 0.98)
+    controls.remove.click()
+    controls.tiers[0].threshold.value = 1.0
+    tuner.wait(120)
+    assert "Nothing was skipped" in tuner.results.notes.value
+    controls.tiers[0].threshold.value = 7.0
+    with pytest.raises(ValueError, match="thresholds"):
+        tuner.wait(120)
+
+
+def test_a_users_policy_gets_sliders_and_its_error_keeps_the_last_result(tuner):
+    tuner.policy.value = "Strided"
+    tuner.controls["Strided"].fields["stride"].value = 4
+    good = tuner.wait(120).trial
+    assert good.steps == 2 and "Strided" in tuner.results.trials.label
+    tuner.controls["Strided"].fields["fail"].value = True
+    with pytest.raises(ZeroDivisionError):
+        tuner.wait(120)
+    assert "ZeroDivisionError: &lt;no&gt;" in tuner.worker.messages.value and tuner.trial is good
+    assert tuner.config.steps == Strided(stride=4)
+
+
+def test_cancel_stops_a_sweep_within_a_step(tuner):
+    before = tuner.trial
+    inside, go, ran = hold_denoiser(tuner.study.pipe)
+    tuner.sweep.click()
+    assert inside.wait(60)
+    tuner.worker.cancel_button.click()
+    go.set()
+    tuner.wait(120)
+    assert len(ran) == 1 and tuner.trial is before and "Cancelled" in tuner.worker.status.value
+
+
+def test_another_cell_may_call_the_pipeline_meanwhile(tuner, wan):
+    plain = render(*wan)
+    inside, go, _ = hold_denoiser(tuner.study.pipe)
+    tuner.sweep.click()
+    assert inside.wait(60)
+    threading.Timer(0.05, go.set).start()
+    assert all(same(render(*wan), plain) for _ in range(3))
+    assert len(tuner.wait(120).study.trials) > 4
+
+
+def test_find_the_fastest(tuner):
+    tuner.policy.value, tuner.target.value = "FittedPlan", 30
+    tuner.find.click()
+    assert tuner.wait(120).trial.psnr >= 30 and tuner.controls["FittedPlan"].steps.value == tuner.trial.steps
+
+
+def test_samples_frames_and_metrics(tuner):
+    results = tuner.results
+    results.worst.click()
+    results.metric.value = "ssim"
+    tuner.wait(120)
+    assert tuner.trial.samples[results.sample.index].psnr == tuner.trial.worst() and "SSIM" in results.frontier.value
+    first = results.viewer.pictures.value
+    results.viewer.frame.value = 5
+    assert results.viewer.pictures.value != first
+
+
+def test_budgets_reach_the_exported_config(tuner):
+    tuner.tabs.selected_index = 1
+    tuner.wait(120)
+    budget = tuner.budgets.budgets["cross_attention"]
+    assert "<svg" in budget.plot.value and "too small" in tuner.budgets.budgets["projections"].text.value
+    budget.smallest.click()
+    config = tuner.wait(120).config
+    assert config.cross_attention.budget == budget.workload.enough > 0 and "estimated_speedup" in config.tuned.measured
+
+
+def test_export_asks_before_replacing_and_loads_back(tuner, tmp_path):
+    export, path = tuner.export, tmp_path / "it's <b>.json"
+    path.write_text("precious")
+    export.path.value = str(path)
+    export.save.click()
+    assert path.read_text() == "precious" and "exists" in export.message.value
+    export.replace.click()
+    assert Config.load(path) == tuner.config and "it&#x27;s &lt;b&gt;" in export.details.value
+    assert "--cache-backend step_cache" in export.details.value
+
+    other = Config(steps=VelocitySkip(thresholds=(0.123456, -0.5), countdowns=(7, 1)), encoders={"budget": 77})
+    other.save(path)
+    export.load.click()
+    assert tuner.wait(120).config.replace(tuned=None) == other
+    assert tuner.controls["VelocitySkip"].recipe() == other.steps
+    path.write_text("{")
+    export.load.click()
+    with pytest.raises(ValueError, match="cut off"):
+        tuner.wait(120)
+
+
+def test_users_text_stays_text_in_plots(wan):
+    pipe, call = wan
+    study = study_of(pipe, {**call, "prompt": r"$\nonsense$ <i>"}, metrics={r"$\bad$": lambda a, b: 1.0})
+    trial = study.evaluate(EAGER)
+    study.add_outputs(r"$\worse$", [trial.samples[0].output[None]], 1.0)
+    figures = [plots.frontier(study.trials, r"$\bad$"), plots.comparison(trial), plots.cosine_trace(trial)]
+    assert all(figure._repr_png_() for figure in figures)
+    assert "<i>" not in Tuner(study).wait(120).results.viewer.pictures.value
