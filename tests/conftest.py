@@ -17,7 +17,7 @@ EAGER = holdover.VelocitySkip(thresholds=(-1.0,), countdowns=(2,))  # RRSSRSSR
 
 def render(pipe, call, **changes):
     output = holdover.run(pipe, call, **changes)[0]
-    return output.detach().float().numpy() if torch.is_tensor(output) else output
+    return output.detach().float().cpu().numpy() if torch.is_tensor(output) else output
 
 
 def cached(pipe, call, config, **changes):

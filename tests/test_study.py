@@ -95,6 +95,17 @@ def test_a_psnr_target_finds_the_cheapest_plan(sd):
     assert trial.config.tuned.measured["psnr_worst"] == pytest.approx(trial.worst(), abs=0.01)
 
 
+def test_later_chunks_may_take_fewer_steps():
+    pipe, call = zoo.build("helios")
+    call |= {"height": 64, "width": 64}
+    study = study_of(pipe, call)
+    uneven = study.evaluate(study.fit(5, later=3))
+    assert [mask.count("R") for mask in cached(pipe, call, uneven.config, num_frames=20)[1].masks] == [5, 3, 3, 3]
+    found = study.tune(psnr=uneven.psnr - 0.01)
+    assert found.reached and found.denoiser_calls <= uneven.denoiser_calls
+    assert found.denoiser_calls == min(t.denoiser_calls for t in study.trials if t.psnr >= uneven.psnr - 0.01)
+
+
 def test_an_unreachable_target_returns_the_best_found(ddim):
     study = study_of(*ddim)
     with pytest.warns(UserWarning, match="No setting tried reached a mean of 99 dB"):

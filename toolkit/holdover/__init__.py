@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from holdover.checkpoints import load, preset
     from holdover.jobs import open_study
     from holdover.miniature import demo
+    from holdover.study.budgets import record
     from holdover.study.calls import run
     from holdover.study.metrics import Metric
     from holdover.study.study import Study
@@ -38,13 +39,14 @@ _LAZY = {
     "open_study": "jobs",
     "plots": "ui.plots",
     "preset": "checkpoints",
+    "record": "study.budgets",
     "run": "study.calls",
 }
 __all__ = [
     "Attachment", "BlockChain", "Config", "CrossAttention", "Encoders", "FittedPlan", "FixedMask", "LayerLoad",
     "LoadError", "Media", "Metric", "Mismatch", "Prefix", "Projections", "Report", "StepPolicy", "Study", "Trajectory",
     "Trial", "Tuner", "UnsupportedPipeline", "VelocitySkip", "attach", "demo", "load", "open_study",
-    "plots", "preset", "run",
+    "plots", "preset", "record", "run",
 ]  # fmt: skip
 
 

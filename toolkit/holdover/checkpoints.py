@@ -58,7 +58,9 @@ def preset(model: str) -> Config:
     """A measured config for "demo" or "google/ddpm-cifar10-32", for the calls that `load` gives."""
     known = {path.stem: path for path in Path(str(files("holdover.data") / "presets")).glob("*.json")}
     if (name := model.rpartition("/")[2]) not in known:
-        raise ValueError(f"There is no preset for {model!r}, only for {' and '.join(sorted(known))}. Tune one with a Study.")
+        raise ValueError(
+            f"There is no preset for {model!r}, only for {' and '.join(sorted(known))}. Tune one with a Study."
+        )
     return Config.load(known[name])
 
 

@@ -90,7 +90,7 @@ class Config(Settings):
         return _NUMBERS.sub(lambda found: json.dumps(json.loads(found[0])), json.dumps(data, indent=2)) + "\n"
 
     @classmethod
-    def from_json(cls, text: str, source: object = "The config") -> "Config":
+    def from_json(cls, text: str, source: object = "The text") -> "Config":
         try:
             data = json.loads(text, object_pairs_hook=_unique)
         except (ValueError, RecursionError) as error:

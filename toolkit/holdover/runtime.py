@@ -174,9 +174,9 @@ class Attachment:
             self._projections().check_names(pipe)
         with locked(pipe):
             self._boundary: Boundary = Boundary.hold(pipe, self)
-            if isinstance(earlier := self._boundary.handler, Attachment):
+            earlier, self._boundary.handler = self._boundary.handler, self
+            if isinstance(earlier, Attachment):
                 earlier.detach()
-            self._boundary.handler = self
 
     def __call__(self, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         with Hooks() as hooks:

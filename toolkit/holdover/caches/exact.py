@@ -18,6 +18,7 @@ from holdover.caches.weights import Weights, is_offloaded_whole
 
 MIB, GIB = 2**20, 2**30
 GRADIENTS = "gradients are enabled"
+NO_ROOM = "some results did not fit in the budget"
 COMPILED = "the model is compiled, and a lookup cannot run inside the traced graph"
 
 
@@ -130,7 +131,7 @@ class ExactCache:
         kept = output if oversize else clone(output)
         size = nbytes(kept)
         if not self.store.put(key, kept, size):
-            self.note("some results did not fit in the budget")
+            self.note(NO_ROOM)
         self.trace.append(Access(name, scope.step(), (key,), 0, size, seconds))
         return output, True
 

@@ -2,21 +2,37 @@
 
 from collections import deque
 from itertools import pairwise
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from holdover.caches.policies import Mismatch, Settings, StepPolicy, Trajectory
 from holdover.caches.schedule import TOLERANCE, Schedule
 
-# "stepped" is where the scheduler got to. A number counts computed steps back from the last.
-Term = Literal[
-    "stepped", "first", "latent0", "latent1", "latent2",
-    "velocity0", "velocity1", "velocity2", "clean0", "clean1", "clean2",
-]  # fmt: skip
+# "stepped" is where the scheduler got to, and a number counts computed steps back from the last.
+Term = Annotated[str, Field(pattern=r"^(stepped|first|latent0|(velocity|clean)[012])(\.blur|\.mean)?$")]
 Mix = dict[Term, float]
+_FILTERED = ("latent0", "velocity0", "velocity1", "clean0")
+
+
+def _blur(x: Tensor) -> Tensor:
+    return avg_pool2d(x.flatten(0, -3), 3, stride=1, padding=1, count_include_pad=False).view(x.shape)
+
+
+def term(name: str, plain: dict[str, Tensor]) -> Tensor:
+    """A plain term, its 3x3 blur, or its mean over the third axis from the end (frames, or an image's channels)."""
+    base, _, view = name.partition(".")
+    x = plain[base]
+    return x if not view else _blur(x.float()) if view == "blur" else x.float().mean(-3, keepdim=True).expand(x.shape)
+
+
+def term_names(plain: dict[str, Tensor]) -> list[str]:
+    """Every term that a fit may use. Latents that are packed into a sequence have no neighbours to filter over."""
+    spatial = [name for name in _FILTERED if name in plain and plain[name].ndim >= 4]
+    return [*plain, *(f"{name}.{view}" for name in spatial for view in ("blur", "mean"))]
 
 
 class Plan(Settings):
@@ -38,7 +54,7 @@ class Plan(Settings):
         if self.steps > len(self.schedule.timesteps):
             raise ValueError(f"steps is {self.steps}, but the schedule has {len(self.schedule.timesteps)}")
         for jump, mix in enumerate(self.mixes):
-            if not mix or any(term[-1].isdigit() and int(term[-1]) > jump for term in mix):
+            if not mix or any(int(age) > jump for name in mix for age in name if age.isdigit()):
                 raise ValueError(f"mixes[{jump}] is empty or reaches back before the first step")
         return self
 
@@ -51,7 +67,7 @@ class PlannedTrajectory(Trajectory):
         self.plan = plan
         self.abandoned = False  # from then on every step is computed and none is mixed
         self._jumps = {end: jump for jump, end in enumerate([*plan.computed[1:], plan.steps])}
-        self._first: Tensor | None = None
+        self._latents: dict[str, Tensor] = {}
         self._past: deque[dict[str, Tensor]] = deque(maxlen=3)
 
     def next_latent(self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None) -> Tensor:
@@ -59,21 +75,22 @@ class PlannedTrajectory(Trajectory):
             return stepped
         if self.step - 1 in self.plan.computed:
             # Models that also predict a variance put it after the velocity's channels.
-            now = {"latent": latent.clone(), "velocity": self.velocities[-1][:, : latent.shape[1]]}
+            now = {"velocity": self.velocities[-1][:, : latent.shape[1]]}
             self._past.appendleft(now if clean is None else {**now, "clean": clean.clone()})
-            self._first = now["latent"] if self._first is None else self._first
+            self._latents["latent0"] = latent.clone()
+            self._latents.setdefault("first", self._latents["latent0"])
         if self.step not in self._jumps:
             return stepped
         terms = {f"{name}{age}": value for age, past in enumerate(self._past) for name, value in past.items()}
-        return self.jump(self._jumps[self.step], {"stepped": stepped, "first": self._first, **terms})
+        return self.jump(self._jumps[self.step], {"stepped": stepped, **self._latents, **terms})
 
-    def jump(self, index: int, terms: dict) -> Tensor:
+    def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
         mix = self.plan.mixes[index]
-        if missing := mix.keys() - terms.keys():
+        if missing := {name.partition(".")[0] for name in mix} - terms.keys():
             raise Mismatch(f"The plan mixes in {min(missing)}, which this loop does not give to next_latent().")
         total = torch.zeros_like(terms["stepped"], dtype=torch.float32)
-        for term, weight in mix.items():
-            total.add_(terms[term], alpha=weight)
+        for name, weight in mix.items():
+            total.add_(term(name, terms), alpha=weight)
         return total.to(terms["stepped"].dtype)
 
 
@@ -102,10 +119,17 @@ class FittedPlan(StepPolicy):
             raise Mismatch(f"the plan was fitted on another schedule (this run has {difference})")
         return PlannedTrajectory(self, plan)
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The steps computed in a call's first trajectory on a schedule, and in each later one."""
+        first, later = ([len(plan.computed) for plan in self.plans if plan.later == side] for side in (False, True))
+        return max(first or later), max(later or first)
+
     def computes(self, run: Trajectory) -> bool:
         assert isinstance(run, PlannedTrajectory)
         return run.abandoned or run.step in run.plan.computed
 
     def __str__(self) -> str:
-        sizes = dict.fromkeys(f"{len(plan.computed)} of {plan.steps}" for plan in self.plans)
-        return f"FittedPlan({', '.join(sizes)} steps)"
+        sizes = dict.fromkeys(f"{len(plan.computed)} of {plan.steps}" for plan in self.plans if not plan.later)
+        first, later = self.counts
+        return f"FittedPlan({', '.join(sizes)} steps{f', then {later}' if later != first else ''})"

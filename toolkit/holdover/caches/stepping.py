@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from holdover.caches.hooks import Forward, Hooks, call_site, denoisers, prompt_arguments, step_models
 from holdover.caches.parallel import anyone
 from holdover.caches.plan import FittedPlan, PlannedTrajectory
 from holdover.caches.policies import FixedMask, Trajectory
 from holdover.caches.schedule import Schedule, position
-from holdover.caches.values import clone, tensors
+from holdover.caches.values import clone, leaves, tensors
 
 # Begins a trajectory, given its schedule and whether the call has been on that schedule before.
 Start = Callable[[Schedule, bool], Trajectory | None]
@@ -96,10 +95,10 @@ class Stepper:
         if self._start is None or (self._run is None and not self._new):
             self.calls["computed"] += counted
             return forward(*args, **kwargs)
-        leaves = pytree.tree_leaves((args, kwargs))
-        inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        layout = [(x.shape, x.dtype) for x in inputs] + [x for x in leaves if x is None or isinstance(x, bool | str)]
-        prompts = tensors(prompt_arguments(module, args, kwargs))
+        given = leaves(*args, *kwargs.values())
+        inputs = [leaf for leaf in given if isinstance(leaf, Tensor)]
+        layout = [(x.shape, x.dtype) for x in inputs] + [x for x in given if x is None or isinstance(x, bool | str)]
+        prompts = tensors(*prompt_arguments(module, args, kwargs))
         branch = _Branch(layout, [(weakref.ref(x.untyped_storage()), int(x.storage_offset())) for x in prompts])
         site = (id(module), call_site())
         called = self._current.setdefault(site, [])

@@ -35,6 +35,8 @@ def clone(value: Any, device: torch.device | None = None) -> Any:
     """A copy that shares no memory with `value`. The copy of a view holds only what the view shows."""
     if isinstance(value, Tensor):
         return value.clone() if device is None else value.to(device, copy=True)
+    if type(value) is tuple and len(value) == 1:  # what a denoiser returns on every step
+        return (clone(value[0], device),)
     if isinstance(value, np.ndarray | Image.Image):
         return value.copy()
     return _map(
@@ -42,8 +44,16 @@ def clone(value: Any, device: torch.device | None = None) -> Any:
     )
 
 
-def tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+def leaves(*values: Any) -> list[Any]:
+    """As `pytree.tree_leaves`, but quick for the flat argument lists that most calls have."""
+    found: list[Any] = []
+    for value in values:
+        found += [value] if value is None or isinstance(value, Tensor | bool) else pytree.tree_leaves(value)
+    return found
+
+
+def tensors(*values: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(*values) if isinstance(leaf, Tensor)]
 
 
 def nbytes(value: Any) -> int:

@@ -6,10 +6,16 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from holdover.caches.exact import Access
+from holdover.caches.exact import NO_ROOM, Access
+from holdover.caches.hooks import check_pipeline
 from holdover.caches.store import Eviction, Store
+from holdover.config import Config
+from holdover.runtime import CACHES, Engine
+from holdover.study import progress
+from holdover.study.calls import Call, CallSpec
+from holdover.study.runner import Runner
 
 
 class Outcome(NamedTuple):
@@ -33,6 +39,10 @@ class Workload:
     @property
     def lookups(self) -> int:
         return sum(len(access.keys) for call in self.calls for access in call)
+
+    def reordered(self, order: Sequence[int]) -> "Workload":
+        """The workload of making the recorded calls in this order. A call may come many times."""
+        return Workload([self.calls[index] for index in order], self.eviction, self.reasons)
 
     def replay(self, budget: int, eviction: Eviction | None = None) -> Outcome:
         store, hits, most, seconds = Store(budget, eviction or self.eviction), 0, 0, 0.0
@@ -65,3 +75,23 @@ class Workload:
         top = 1.25 * (self.enough or self.unlimited.bytes)
         budgets = {self.enough, *(round(top * i / points) for i in range(points + 1))}
         return [self.replay(budget, eviction) for budget in sorted(budgets)]
+
+
+def record(pipe: Any, calls: Sequence[CallSpec | Call], config: Config | None = None) -> dict[str, Workload]:
+    """Make each call once, and return the workload of each of the config's exact caches."""
+    check_pipeline(pipe)
+    config = config or Config()
+    empty = {name: {"budget": 0} for name in CACHES} | {"prefix": {"budget": 0, "host_budget": 0, "disk": None}}
+    changes = {name: part.model_copy(update=empty[name]) for name in CACHES if (part := getattr(config, name))}
+    engine, runner = Engine(config.replace(**changes), profile=True, warn=False), Runner(pipe)
+    traces: dict[str, list[Any]] = {name: [] for name in engine.caches}
+    progress.current().begin("Recording lookups", len(calls))
+    for done, call in enumerate(calls, 1):
+        runner.run(call if isinstance(call, Call) else Call.parse(call), engine, output_type=None)
+        for name, cache in engine.caches.items():
+            traces[name].append(cache.trace)
+        progress.current().reach(done)
+    return {
+        name: Workload(traces[name], cache.eviction, [reason for reason in cache.reasons if reason != NO_ROOM])
+        for name, cache in engine.caches.items()
+    }

@@ -9,12 +9,12 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from holdover.caches.plan import FittedPlan, Mix, Plan, PlannedTrajectory
+from holdover.caches.plan import FittedPlan, Mix, Plan, PlannedTrajectory, term, term_names
 from holdover.caches.policies import Trajectory
 from holdover.caches.schedule import Schedule
 from holdover.study import progress
@@ -23,7 +23,7 @@ from holdover.study.recording import gram
 from holdover.study.references import Reference, References
 from holdover.study.runner import Enough
 
-RIDGE = 1e-8
+RIDGE = 1e-6
 
 
 @dataclass
@@ -51,7 +51,7 @@ def _name(trajectory: dict[str, Any]) -> str:
     return json.dumps([trajectory[part] for part in ("schedule", "later", "steps")], sort_keys=True)
 
 
-def _groups(references: References, calibration: list[Reference], count: int) -> dict[str, _Group]:
+def _groups(references: References, calibration: list[Reference], counts: tuple[int, int]) -> dict[str, _Group]:
     members = defaultdict(list)
     for reference in calibration:
         if not reference.trajectories:
@@ -70,7 +70,9 @@ def _groups(references: References, calibration: list[Reference], count: int) ->
     for name, each in members.items():
         first = each[0][2]
         products = torch.tensor([share[name] for share in shares if name in share], dtype=torch.float64).sum(0)
-        computed = choose_steps(products, count, [step for *_, trajectory in each for step in trajectory["forced"]])
+        computed = choose_steps(
+            products, counts[first["later"]], [step for *_, trajectory in each for step in trajectory["forced"]]
+        )
         groups[name] = group = _Group(Schedule(**first["schedule"]), first["later"], first["steps"], computed, products)
         if len(computed) == group.steps:
             group.mixes = list(group.plan().mixes)
@@ -100,7 +102,8 @@ class _Probe(PlannedTrajectory):
             return super().jump(index, terms)
         self._done = True
         error = self._recorded(self.step).float() - terms["stepped"].cpu().float()
-        self._found(list(terms), gram([*terms.values(), error]))
+        names = term_names(terms)
+        self._found(names, gram([*(term(name, terms) for name in names), error]))
         return terms["stepped"]
 
 
@@ -128,14 +131,14 @@ def _solve(terms: list[str], products: Tensor) -> Mix:
     # The fit is of a correction to the scheduler's own result, so the ridge leans towards leaving that alone.
     weights = dict(zip(terms, regress(products[:-1, :-1], products[:-1, -1:], RIDGE)[:, 0].tolist(), strict=True))
     weights["stepped"] += 1
-    return cast(Mix, {term: float(f"{weight:.9g}") for term, weight in weights.items()})
+    return {name: float(f"{weight:.9g}") for name, weight in weights.items()}
 
 
-def fit_plan(references: References, calibration: list[Reference], count: int) -> FittedPlan:
-    groups = _groups(references, calibration, count)
+def fit_plan(references: References, calibration: list[Reference], counts: tuple[int, int]) -> FittedPlan:
+    groups = _groups(references, calibration, counts)
     mine = [reference for reference in calibration if references.owns(reference.call)]
     passes = max(len(group.computed) - len(group.mixes) for group in groups.values())
-    progress.current().begin(f"Fitting a {count}-step plan", passes * len(mine))
+    progress.current().begin(f"Fitting a {counts[0]}-step plan", passes * len(mine))
 
     def one_pass(number: int) -> dict[str, Any]:
         sums: dict[str, Any] = {}
@@ -156,16 +159,16 @@ def fit_plan(references: References, calibration: list[Reference], count: int) -
     return _finish(groups, calibration)
 
 
-def draft_plan(references: References, calibration: list[Reference], count: int) -> FittedPlan:
+def draft_plan(references: References, calibration: list[Reference], counts: tuple[int, int]) -> FittedPlan:
     """An open-loop fit from the Gram matrix alone. It runs no model, and scores a few decibels below `fit_plan`."""
-    groups = _groups(references, calibration, count)
+    groups = _groups(references, calibration, counts)
     for group in groups.values():
         for jump, end in enumerate([*group.computed[1:], group.steps][len(group.mixes) :]):
             past = group.computed[: jump + 1][::-1][:3]
             rows = {"latent0": past[0], "first": 0} | {f"velocity{n}": group.steps + 1 + s for n, s in enumerate(past)}
             at = torch.tensor(list(rows.values()))
-            weights = regress(group.products[at[:, None], at], group.products[at, end, None], 1e-6)
-            group.mixes.append(cast(Mix, dict(zip(rows, weights[:, 0].tolist(), strict=True))))
+            weights = regress(group.products[at[:, None], at], group.products[at, end, None], RIDGE)
+            group.mixes.append(dict(zip(rows, weights[:, 0].tolist(), strict=True)))
     return _finish(groups, calibration)
 
 

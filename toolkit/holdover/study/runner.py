@@ -82,7 +82,7 @@ def model_key(pipe: Any) -> str:
 
 
 class Runner:
-    def __init__(self, pipe: Any, work: SharedWork) -> None:
+    def __init__(self, pipe: Any, work: SharedWork | None = None) -> None:
         self.pipe, self.model = pipe, ""
         self._work = work
         self._encoders = Engine(UNCACHED.replace(encoders=True)).caches
@@ -100,6 +100,7 @@ class Runner:
         start: Callable[[torch.Generator], Start] | None = None,
         observe: Callable[[Tensor], None] | None = None,
         scheduler: Any = None,
+        output_type: str | None = "np",
     ) -> Run:
         progress.check()
         with locked(self.pipe), Hooks() as hooks, torch.no_grad():
@@ -112,15 +113,16 @@ class Runner:
             def denoise(name: str, forward: Forward, args: Any, kwargs: Any) -> Any:
                 progress.check()
                 watch.mark()
-                output = (
-                    self._work.call((self.model, name), forward, args, kwargs) if share else forward(*args, **kwargs)
-                )
+                if share and self._work is not None:
+                    output = self._work.call((self.model, name), forward, args, kwargs)
+                else:
+                    output = forward(*args, **kwargs)
                 watch.mark()
                 return output
 
             for module, name in {module: name for name, module in step_models(pipe).items()}.items():
                 hooks.intercept(module, functools.partial(denoise, name))
-            kwargs: dict[str, Any] = call.arguments(pipe) | {"output_type": "np"}
+            kwargs: dict[str, Any] = call.arguments(pipe) | ({"output_type": output_type} if output_type else {})
             bound, before = bind(pipe, (), kwargs), engine.totals.denoiser_calls
 
             def work() -> Any:

@@ -59,10 +59,23 @@ class Target(NamedTuple):
         return f"No setting tried reached {wanted}. The nearest gives {best.psnr:.1f} dB from {best.steps:.3g} steps."
 
 
-def fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int) -> None:
-    """Try plans until one reaches the target and the plan a step shorter does not, or the longest fails."""
+def halved(steps: int) -> int:
+    """Steps for the later chunks of a video. Their history settles the layout, so they often need about half."""
+    return (steps + 1) // 2
+
+
+def cheapest_plan(trial_at: Callable[[int, int], Trial], target: float, total: int, chunked: bool) -> None:
+    """Search plans with the same steps in every chunk, then cheaper ones that spend more on the first."""
+    most = max(1, total - 1)
+    even = _fewest_steps(lambda count: trial_at(count, count), target, most, min(most, max(2, round(most / 6))))
+    cheaper = [count for count in range(2, most + 1) if count + halved(count) < 2 * even]
+    if chunked and cheaper:
+        _fewest_steps(lambda count: trial_at(count, halved(count)), target, cheaper[-1], cheaper[-1])
+
+
+def _fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int, count: int) -> int:
+    """From `count`, try plans until one reaches the target and the plan a step shorter does not, or all fail."""
     failing, passing, scores = 0, most + 1, {}
-    count = min(most, max(2, round(most / 6)))
     while passing - failing > 1:
         scores[count] = trial_at(count).psnr
         failing, passing = (failing, count) if scores[count] >= target else (count, passing)
@@ -72,6 +85,7 @@ def fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int) -> 
             slope = (scores[passing] - scores[failing]) / math.log(passing / failing)
         reach = float(np.clip((target - scores[count]) / slope, -math.log(2), math.log(2)))
         count = min(passing - 1, max(failing + 1, math.ceil(count * math.exp(reach))))
+    return passing
 
 
 def velocity_candidates(

@@ -19,9 +19,9 @@ from holdover.caches.plan import FittedPlan
 from holdover.caches.policies import StepPolicy, VelocitySkip
 from holdover.config import Config, Tuned
 from holdover.files import PathLike
-from holdover.runtime import CACHES, Engine, model_name
+from holdover.runtime import model_name
 from holdover.study import progress, search
-from holdover.study.budgets import Workload
+from holdover.study.budgets import Workload, record
 from holdover.study.calls import CallSpec, parse_calls, split, step_count
 from holdover.study.fit import draft_plan, fit_plan
 from holdover.study.metrics import SSIM, Metric
@@ -145,6 +145,11 @@ class Study:
         return max((t["steps"] for reference in self.references for t in reference.trajectories), default=1)
 
     @property
+    def chunked(self) -> bool:
+        """Whether a call goes over a schedule more than once, as for each chunk of a video."""
+        return any(t["later"] for reference in self.references for t in reference.trajectories)
+
+    @property
     def cosines(self) -> list[float]:
         """Every cosine between the velocities of neighbouring steps in the references."""
         return [c for reference in self.references for t in reference.trajectories for c in t["cosines"]]
@@ -236,29 +241,37 @@ class Study:
             self._trials[f"added {name}"] = trial = self._trial(name, kind or name, None, results, timed=True)
             return trial
 
-    def _plan_name(self, steps: int) -> str:
-        return f"plan-{self._runner.model}-{digest(steps, [call.key for call in self.fit_calls]).hex()}"
+    def _counts(self, steps: int, later: int | None) -> tuple[int, int]:
+        steps = search.check_steps(steps)
+        return steps, search.check_steps(later) if later is not None and self.chunked else steps
 
-    def has_plan(self, steps: int) -> bool:
-        """Whether `fit(steps)` would return at once."""
-        return self._vault.record(self._plan_name(steps)) is not None
+    def _plan_name(self, counts: tuple[int, int]) -> str:
+        return f"plan-{self._runner.model}-{digest(counts, [call.key for call in self.fit_calls]).hex()}"
+
+    def has_plan(self, steps: int, later: int | None = None) -> bool:
+        """Whether `fit` would return at once."""
+        return self._vault.record(self._plan_name(self._counts(steps, later))) is not None
 
     @property
     def can_shorten(self) -> bool:
         """Whether `fewer_steps` can be tried: the calls have a step count, and do not fix their own timesteps."""
         return all(step_count(self.pipe, call) for call in self.test_calls)
 
-    def fit(self, steps: int, *, draft: bool = False) -> FittedPlan:
-        """Fit a plan that computes `steps` steps in each trajectory. A `draft` is instant and rougher."""
-        steps = search.check_steps(steps)
+    def fit(self, steps: int, later: int | None = None, *, draft: bool = False) -> FittedPlan:
+        """Fit a plan that computes `steps` steps in each trajectory, or `later` in a video's later chunks.
+
+        A `draft` is instant and rougher.
+        """
+        search.check_steps(steps)
         with self.working():
+            counts = self._counts(steps, later)
             calibration = [self._ready[call.key] for call in self.fit_calls]
-            name = self._plan_name(steps)
+            name = self._plan_name(counts)
             saved = self.ranks.gather(lambda: self._vault.record(name))[0]
             if saved is None and draft:
-                return draft_plan(self._references, calibration, steps)
+                return draft_plan(self._references, calibration, counts)
             if saved is None:
-                saved = self._vault.put(name, fit_plan(self._references, calibration, steps).model_dump(mode="json"))
+                saved = self._vault.put(name, fit_plan(self._references, calibration, counts).model_dump(mode="json"))
             return FittedPlan.model_validate({key: value for key, value in saved.items() if key != "kind"})
 
     def tune(
@@ -294,7 +307,7 @@ class Study:
                     candidates = search.velocity_candidates(calibrating, self.cosines, self.steps, target)
                     any(target.met(held_out(candidate)) for candidate in candidates)
                 elif psnr is not None:
-                    search.fewest_steps(lambda count: held_out(self.fit(count)), psnr, max(1, self.steps - 1))
+                    search.cheapest_plan(lambda *counts: held_out(self.fit(*counts)), psnr, self.steps, self.chunked)
                 else:
                     held_out(self.fit(steps or 1), timed=True)
                 best = target.best(tried)
@@ -312,22 +325,9 @@ class Study:
 
     def workloads(self, config: Config | None = None, *, rounds: int = 2) -> dict[str, Workload]:
         """Record each exact cache's lookups over the study's calls, made `rounds` times, to replay under any budget."""
-        config = config or Config()
-        empty = {name: {"budget": 0} for name in CACHES} | {"prefix": {"budget": 0, "host_budget": 0, "disk": None}}
-        changes = {name: part.model_copy(update=empty[name]) for name in CACHES if (part := getattr(config, name))}
-        engine = Engine(config.replace(**changes), profile=True, warn=False)
-        traces: dict[str, list[Any]] = {name: [] for name in engine.caches}
         with self.working():
-            progress.current().begin("Recording lookups", len(self.calls))
-            for done, call in enumerate(self.calls, 1):
-                self._runner.run(call, engine)
-                for name, cache in engine.caches.items():
-                    traces[name].append(cache.trace)
-                progress.current().reach(done)
-        return {
-            name: Workload(traces[name] * rounds, cache.eviction, [r for r in cache.reasons if "budget" not in r])
-            for name, cache in engine.caches.items()
-        }
+            workloads = record(self.pipe, self.calls, config)
+        return {name: each.reordered([*range(len(self.calls))] * rounds) for name, each in workloads.items()}
 
     def rows(self) -> list[dict[str, Any]]:
         """One row for each trial and sample, ready for `csv.DictWriter` or a data frame."""

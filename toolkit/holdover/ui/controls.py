@@ -14,7 +14,7 @@ from holdover.caches.plan import FittedPlan
 from holdover.caches.policies import StepPolicy, VelocitySkip
 from holdover.study.search import threshold
 
-Recipe = StepPolicy | int  # a number stands for a plan of that many steps, still to be fitted
+Recipe = StepPolicy | tuple[int, int]  # the steps of a plan that is still to be fitted: first, and in later chunks
 ROW = {"style": {"description_width": "96px"}, "layout": {"width": "auto"}}
 
 
@@ -189,16 +189,26 @@ class VelocityControls(FieldControls):
 
 
 class PlanControls:
-    def __init__(self, steps: int, changed: Callable[..., None]) -> None:
+    def __init__(self, steps: int, chunked: bool, changed: Callable[..., None]) -> None:
         self.steps = slider(w.IntSlider, "Steps", value=max(1, round(steps / 5)), min=1, max=steps)
-        self.steps.observe(changed, "value")
-        self.view = w.VBox([self.steps])
+        hint = "Steps in each later chunk of a video. 0 takes as many as in the first"
+        self.later = slider(w.IntSlider, "Later chunks", value=0, max=steps, tooltip=hint, readout=False)
+        self.later.layout.flex, self._readout = "1", w.Label("same", layout={"width": "44px"})
+        self.later.observe(lambda change: setattr(self._readout, "value", str(change.new or "same")), "value")
+        for control in (self.steps, self.later):
+            control.observe(changed, "value")
+        self.view = w.VBox([self.steps, w.HBox([self.later, self._readout])] if chunked else [self.steps])
 
     def recipe(self) -> Recipe:
-        return self.steps.value
+        return self.steps.value, self.later.value or self.steps.value
 
     def restore(self, policy: FittedPlan) -> None:
-        _stretch(self.steps, max(len(plan.computed) for plan in policy.plans))
+        first, later = policy.counts
+        _stretch(self.steps, first)
+        _stretch(self.later, 0 if later == first else later)
 
     def sweep(self) -> list[Recipe]:
-        return list(dict.fromkeys(max(1, round(count)) for count in np.geomspace(0.08, 0.5, 7) * self.steps.max))
+        """From a twelfth to half of the steps, with later chunks in their present proportion."""
+        share = (self.later.value or self.steps.value) / self.steps.value
+        counts = dict.fromkeys(max(1, round(count)) for count in np.geomspace(0.08, 0.5, 7) * self.steps.max)
+        return [(count, max(1, round(count * share))) for count in counts]

@@ -142,7 +142,7 @@ class Tuner(w.VBox):
             return
         steps = self.study.steps
         self.controls = {
-            "FittedPlan": PlanControls(steps, self._changed),
+            "FittedPlan": PlanControls(steps, self.study.chunked, self._changed),
             "VelocitySkip": VelocityControls(threshold_range(self.study.cosines), steps, self._changed),
             "FixedMask": FieldControls(FixedMask.even(max(1, steps // 3), steps), steps, self._changed),
         }
@@ -175,12 +175,12 @@ class Tuner(w.VBox):
 
     def _try(self, recipe: Recipe | None, restore: bool = False) -> None:
         study = self.study
-        if isinstance(recipe, int):
-            if not study.has_plan(recipe):
+        if isinstance(recipe, tuple):
+            if not study.has_plan(*recipe):
                 self.results.preview(
-                    study.preview(self._with(study.fit(recipe, draft=True)), self.results.call), "Draft"
+                    study.preview(self._with(study.fit(*recipe, draft=True)), self.results.call), "Draft"
                 )
-            recipe = study.fit(recipe)
+            recipe = study.fit(*recipe)
         if restore:
             self._restore(recipe)
         config = self._with(recipe)
@@ -222,7 +222,7 @@ class Tuner(w.VBox):
 
     def _sweep(self) -> None:
         for recipe in self.controls[self.policy.value].sweep():
-            policy = self.study.fit(recipe) if isinstance(recipe, int) else recipe
+            policy = self.study.fit(*recipe) if isinstance(recipe, tuple) else recipe
             self._baseline(self.study.evaluate(self._with(policy), timed=False))
             self.results.draw_frontier()
         self._try(self.controls[self.policy.value].recipe())

@@ -1,0 +1,38 @@
+"""What the benchmarks share: timing, counting and tables."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from holdover.caches.exact import timed
+from holdover.caches.keys import hardware
+
+diffusers.logging.set_verbosity_error()
+diffusers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+CPU = torch.device("cpu")
+
+
+def machine(device: torch.device = CPU) -> str:
+    versions = f"torch {torch.__version__}, diffusers {diffusers.__version__}"
+    return f"{hardware(device)}, {torch.get_num_threads()} thread(s), {versions}"
+
+
+def race(runs: Mapping[str, Callable[[], Any]], rounds: int, device: torch.device = CPU) -> dict[str, float]:
+    """Median seconds of each. They take turns after a warm-up, so that a drifting machine affects all alike."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(rounds + 1):
+        for name in list(runs)[:: 1 if turn % 2 else -1]:
+            times[name].append(timed(runs[name], device)[1])
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

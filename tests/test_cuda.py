@@ -1,0 +1,87 @@
+"""What only a GPU can show."""
+
+import warnings
+
+import pytest
+import torch
+
+import holdover
+import zoo
+from conftest import EAGER, EVERYTHING, cached, render, same, study_of
+from holdover.caches.keys import checksums
+from test_prefix import check, encoding, prefix, prompts
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def on_gpu(name, dtype=torch.float32):
+    pipe, call = zoo.build(name, dtype)
+    return pipe.to("cuda"), {key: value.cuda() if torch.is_tensor(value) else value for key, value in call.items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["helios", "sana", "flux", "qwen_image"])
+def test_exact_caches_are_bit_identical(name, dtype):
+    pipe, call = on_gpu(name, dtype)
+    plain = render(pipe, call, output_type="latent")
+    with holdover.attach(pipe, EVERYTHING) as cache:
+        assert all(same(render(pipe, call, output_type="latent"), plain) for _ in range(2))
+    assert cache.report().caches["projections"].hits
+
+
+def test_a_checksum_is_the_same_on_both_devices():
+    weight = torch.randn(300, 301).bfloat16()
+    assert checksums([weight], portable=True) == checksums([weight.cuda()], portable=True)
+
+
+def test_a_study_reproduces_under_model_offload():
+    pipe, call = zoo.build("wan")
+    pipe.enable_model_cpu_offload()
+    trial = study_of(pipe, call).tune(steps=3)
+    assert same((cached(pipe, call, trial.config, seed=1)[0][0] * 255).round(), trial.samples[0].output)
+
+
+def test_a_plans_waits_do_not_grow_with_its_steps():
+    pipe, call = on_gpu("flux")
+    counts = []
+    for steps in (8, 16):
+        call["num_inference_steps"] = steps
+        config = holdover.Config(steps=study_of(pipe, call).fit(3))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                cached(pipe, call, config, output_type="latent")
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        counts.append(sum("synchroniz" in str(warning.message) for warning in caught))
+    assert counts[1] <= counts[0]
+
+
+def test_cuda_graphs_do_not_overwrite_a_reused_output():
+    pipe, call = on_gpu("sd")
+    expected = cached(pipe, call, EAGER)[0]
+    pipe.unet.compile(backend="cudagraphs")
+    for _ in range(2):
+        assert abs(cached(pipe, call, EAGER)[0] - expected).max() < 1e-2
+
+
+def test_projection_weights_leave_the_gpu_and_come_back():
+    pipe, call = on_gpu("qwen_image")
+    plain, weight = render(pipe, call), pipe.transformer.transformer_blocks[0].img_mod[1].weight
+    with holdover.attach(pipe, holdover.Config(projections={"min_weight_bytes": 0, "offload_weights": True})) as cache:
+        render(pipe, call)
+        assert weight.is_cpu and same(render(pipe, call), plain)
+        assert all(access.hits for access in cache.trace("projections"))
+        shorter = render(pipe, call, num_inference_steps=5)
+    assert weight.is_cuda and same(shorter, render(pipe, call, num_inference_steps=5))
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_blocks_load_on_a_side_stream(tier, tmp_path):
+    pipe = encoding().to("cuda")
+    settings = {"host_budget": 0, "disk": str(tmp_path)} if tier == "disk" else {}
+    with holdover.attach(pipe, prefix(budget=0, **settings)) as cache:
+        for ending in ([5], [6, 7]):
+            check(pipe, {k: v.cuda() if torch.is_tensor(v) else v for k, v in prompts(ending).items()})
+    assert cache.report().caches["prefix"].extra["hits_by_tier"] == {tier: 5}
