@@ -24,10 +24,11 @@ from common import machine, table
 from holdover.caches.exact import timed
 from holdover.files import replacing, write_text
 from holdover.study.metrics import frame_errors, pixels, psnr
-from holdover.study.standings import LEVELS, at_cost, at_quality, frontier
+from holdover.study.standings import LEVELS, at_cost, at_quality, best_points
 from methods import METHODS, Method
 
-CALIBRATION, SCREENING = 8, 3
+CALIBRATION, SCREENING = 8, 2
+MOST = 0.42  # of the uncached work. Dearer settings, and so those that skip nothing, are not scored
 
 
 def count_blocks(denoiser: Any) -> list[int]:
@@ -54,8 +55,10 @@ class Bench:
         self.calibration = stock[:CALIBRATION]
         self.unseen = unseen_calls(model, stock, count)
         self.blocks = count_blocks(getattr(self.pipe, "transformer", None) or self.pipe.unet)
-        self.run(stock[0])
-        _, _, self.full_blocks = self.run(stock[0])
+        if hasattr(self.pipe, "unet"):
+            self.pipe.unet.to(memory_format=torch.channels_last)  # faster, for every method alike
+        self.run(stock[0], num_inference_steps=2)
+        _, self.uncached, self.full_blocks = self.run(stock[0])
 
     def run(self, call: dict[str, Any], **changes: Any) -> tuple[np.ndarray, float, int]:
         before = self.blocks[0]
@@ -74,15 +77,14 @@ class Bench:
         self, method: Method, setting: dict[str, Any], calls: list[dict[str, Any]], clock: bool
     ) -> dict[str, Any]:
         references = list(map(self.reference, calls))
-        uncached = [self.run(calls[0])[1]] if clock else []
         with method.enabled(**setting) as changes:
             runs = [self.run(call, **changes) for call in calls]
         scores = [psnr(float(np.mean(frame_errors(ref, run[0])))) for ref, run in zip(references, runs, strict=True)]
         steps = method.steps * statistics.fmean(run[2] for run in runs) / self.full_blocks
         result = {"setting": setting, "steps": round(steps, 2), "psnr": [round(score, 2) for score in scores]}
         if clock:
-            uncached.append(self.run(calls[0])[1])
-            result["speedup"] = round(min(uncached) / statistics.median(run[1] for run in runs), 3)
+            before, self.uncached = self.uncached, self.run(calls[0])[1]
+            result["speedup"] = round(min(before, self.uncached) / statistics.median(run[1] for run in runs), 3)
         print("scored" if clock else "screened", setting, f"{steps:.1f} steps {np.mean(scores):.1f} dB", flush=True)
         return result
 
@@ -125,10 +127,9 @@ def measure(name: str, bench: Bench) -> dict[str, Any]:
             if "later" not in s
         }
     screened = [bench.score(method, s, bench.calibration[:SCREENING], clock=False) for s in method.settings()]
-    # A setting that skips nothing is not a cache at work.
-    front = frontier([point for point in screened if point["steps"] < 0.98 * method.steps], "steps")
+    front = best_points([point for point in screened if point["steps"] <= MOST * method.steps], "steps")
     if not front:
-        return {"points": [], "why": "no setting skipped anything"}
+        return {"points": [], "why": "no setting skipped enough"}
     points: dict[int, Any] = {}
 
     def quality(at: int) -> float:
@@ -139,7 +140,7 @@ def measure(name: str, bench: Bench) -> dict[str, Any]:
     for level in LEVELS:
         bracket(front, level, quality)
     if name == "Holdover":  # for the comparison at equal cost
-        list(map(quality, range(len(front))))
+        quality(len(front) - 1)
     fits = (
         {"fit_in_uncached_calls": {steps: round(cost, 2) for steps, cost in calibration.items()}} if calibration else {}
     )

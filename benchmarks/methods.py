@@ -52,7 +52,7 @@ class Plan(Method):
         self.study = holdover.Study(pipe, calls, fit=len(calibration), progress=False)
 
     def settings(self) -> list[dict[str, Any]]:
-        counts = self.counts(0.06, 0.08, 0.1, 0.12, 0.14, 0.16, 0.2, 0.24, 0.34)
+        counts = self.counts(0.06, 0.08, 0.1, 0.12, 0.14, 0.16, 0.2)
         uneven = [{"steps": count, "later": halved(count)} for count in counts] if self.study.chunked else []
         return grid(steps=counts) + uneven  # the two families that `tune` searches
 
@@ -74,7 +74,7 @@ class DreamZero(Method):
 
 class FewerSteps(Method):
     def settings(self) -> list[dict[str, Any]]:
-        return grid(steps=self.counts(0.1, 0.14, 0.18, 0.22, 0.28, 0.36, 0.5, 0.66, 0.8))
+        return grid(steps=self.counts(0.1, 0.14, 0.18, 0.22, 0.28, 0.4))
 
     @contextlib.contextmanager
     def enabled(self, **setting: Any) -> Iterator[Call]:
@@ -90,10 +90,10 @@ class Multistep(Method):
     """DPM-Solver++. Helios has UniPC already, so there its order and the spacing of its steps are swept."""
 
     def settings(self) -> list[dict[str, Any]]:
-        steps = self.counts(0.06, 0.08, 0.1, 0.12, 0.16, 0.2, 0.26, 0.36, 0.56)
+        steps = self.counts(0.06, 0.08, 0.1, 0.12, 0.16, 0.2, 0.28)
         if self.chunked:
             return grid(steps=steps, order=[2], shift=[2, 4, 7]) + grid(steps=steps[2:6], order=[3], shift=[4])
-        return grid(steps=steps, order=[2, 3], spacing=["leading", "linspace"])
+        return grid(steps=steps[2:], order=[2, 3], spacing=["leading", "linspace"])
 
     @contextlib.contextmanager
     def enabled(self, **setting: Any) -> Iterator[Call]:
@@ -149,9 +149,9 @@ class TaylorSeer(DiffusersCache):
     transformers_only = False
 
     def settings(self) -> list[dict[str, Any]]:
-        return grid(
-            cache_interval=[2, 3, 4, 5, 6, 8, 10, 14], disable_cache_before_step=[1, 3, 6], max_order=[2]
-        ) + grid(cache_interval=[4, 6, 10], disable_cache_before_step=[1], max_order=[1])
+        return grid(cache_interval=[3, 4, 5, 6, 8, 10], disable_cache_before_step=[1, 3, 6], max_order=[2]) + grid(
+            cache_interval=[4, 6, 8, 10], disable_cache_before_step=[1], max_order=[1]
+        )
 
     def config(self, **setting: Any) -> Any:
         return diffusers.TaylorSeerCacheConfig(**setting, taylor_factors_dtype=torch.float32, use_lite_mode=True)

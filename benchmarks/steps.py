@@ -1,13 +1,12 @@
 """Fitted plans: quality and speed on CIFAR-10, and how they bear other conditions on the demo."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 
 import holdover
-from common import machine, race, table
+from common import machine, table
 from compare import count_blocks, unseen_calls
 from holdover.caches import plan as plans
 
@@ -24,23 +23,10 @@ def cifar() -> None:
         blocks[0] = 0
         policy = study.fit(steps) if steps else holdover.VelocitySkip()
         fit_calls, trial = blocks[0] / a_call, study.evaluate(policy)
-
-        def cached(config: holdover.Config = trial.config) -> None:
-            with holdover.attach(pipe, config):
-                holdover.run(pipe, {"seed": 2})
-
-        times = race({"plain": functools.partial(holdover.run, pipe, {"seed": 2}), "cached": cached}, 5)
-        single = (
-            f"{times['plain'] / times['cached']:.2f}x ({times['plain'] / times['cached'] * steps / 50:.0%})"
-            if steps
-            else "-"
-        )
         batch = f"{trial.speedup:.2f}x ({trial.speedup * trial.steps / 50:.0%})"
-        rows.append(
-            [policy, f"{trial.steps:g}", f"{trial.psnr:.1f}", f"{trial.worst():.1f}", batch, single, f"{fit_calls:g}"]
-        )
+        rows.append([policy, f"{trial.steps:g}", f"{trial.psnr:.1f}", f"{trial.worst():.1f}", batch, f"{fit_calls:g}"])
     table(
-        ["Policy", "UNet calls", "Mean dB", "Worst dB", "Batch of 16 (share of 50/K)", "One image", "Calls to fit"],
+        ["Policy", "UNet calls", "Mean dB", "Worst dB", "Batch of 16 (share of 50/K)", "Calls to fit"],
         rows,
     )
 

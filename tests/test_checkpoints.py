@@ -1,5 +1,6 @@
 """`holdover.load`, the demo and the command line."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,6 +26,16 @@ def test_a_checkpoint_loads_from_a_folder_with_suitable_arguments(name, tmp_path
     assert checkpoints.ARGUMENTS[type(pipe).__name__].keys() <= calls[0].keys()
     trial = holdover.Study(pipe, calls[:2], progress=False).tune(steps=3)
     assert trial.steps == 3 and trial.config.tuned.model == "model"
+
+
+@pytest.mark.parametrize(("notebook", "name"), [("03", "wan"), ("04", "qwen_image"), ("04", "flux"), ("05", "sana")])
+def test_a_notebook_runs_on_a_checkpoint_in_a_folder(notebook, name, tmp_path):
+    pipe, small = zoo.build(name, **({"encoders": True} if name == "flux" else {}))
+    pipe.save_pretrained(tmp_path)
+    small = {key: value for key, value in small.items() if key not in ("prompt", "seed", "output_type")}
+    settings = f"MODEL, OPTIONS = {str(tmp_path)!r}, {small!r}"
+    done = subprocess.run([sys.executable, ROOT / "benchmarks/notebooks.py", notebook, "--set", settings], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def test_wans_vae_stays_in_float32(tmp_path):

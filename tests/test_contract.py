@@ -10,6 +10,7 @@ import torch
 import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, cached, render, same, study_of
+from holdover.study.runner import model_key
 
 NEVER = holdover.VelocitySkip(thresholds=(1.0,), countdowns=(1,))
 pytestmark = pytest.mark.parametrize("name", zoo.BUILDERS)
@@ -24,12 +25,13 @@ def state(pipe):
 
 def test_exact_caches_are_bit_identical_and_leave_nothing(name):
     pipe, call = zoo.build(name)
+    model = model_key(pipe)
     plain, before = render(pipe, call), state(pipe)
     with holdover.attach(pipe, EVERYTHING.replace(steps=NEVER)) as cache:
         assert same(render(pipe, call), plain)
         assert same(render(pipe, call), plain)
     report = cache.report()
-    assert state(pipe) == before
+    assert state(pipe) == before and model_key(pipe) == model
     assert same(render(pipe, call), plain)
     assert report.steps_skipped == 0 and "No step was skipped" in report.notes[-1]
     for each in report.caches.values():

@@ -167,6 +167,15 @@ def test_a_plan_on_another_schedule(wan, scheduler, changes, difference):
         cached(pipe, call, config.replace(on_mismatch="error"), **changes)
 
 
+def test_a_plan_is_bound_to_where_sdxl_hands_over_to_its_refiner():
+    pipe, call = zoo.build("sdxl")
+    with pytest.warns(UserWarning, match="denoising_end 0.7, not None"):
+        assert cached(pipe, call, study_of(pipe, call).fit(3), denoising_end=0.7)[1].steps_skipped == 0
+    call["denoising_end"] = 0.7
+    report = cached(pipe, call, study_of(pipe, call).fit(3))[1]
+    assert report.steps_computed == 3 and report.steps_skipped and not report.notes
+
+
 def test_a_plan_for_each_resolution_and_the_nearest_within_tolerance():
     pipe, call = zoo.build("flux")
     config = holdover.Study(pipe, [call, {**call, "height": 64, "width": 64}], progress=False).tune(steps=3).config

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,7 @@ import zoo
 from conftest import EAGER, EVERYTHING, cached, count_calls, render, study_of
 from holdover import Config, FixedMask, VelocitySkip
 from holdover.study import progress
+from holdover.study.runner import model_key
 
 
 def test_references_run_once_and_uncached_even_with_a_cache_attached(sd):
@@ -181,6 +183,15 @@ def test_a_folder_resumes_keeps_other_prompts_and_notices_a_new_model(tmp_path):
     study.pipe.unet.conv_in.weight.data.mul_(2)
     with pytest.warns(UserWarning, match="model.*changed"):
         assert study.evaluate(Config()).psnr == 100 and len(study.trials) == 1
+
+
+def test_a_study_notices_options_and_reads_offloaded_weights(sd):
+    pipe, _ = sd
+    before = model_key(pipe)
+    accelerate.cpu_offload(pipe.unet, torch.device("cpu"))
+    assert model_key(pipe) == before and study_of(*sd).tune(steps=3).steps == 3
+    pipe.enable_freeu(0.9, 0.2, 1.2, 1.4)
+    assert model_key(pipe) != before
 
 
 def test_the_time_limit_keeps_finished_work(sd, monkeypatch):

@@ -15,6 +15,9 @@ from holdover import Config, Tuner, VelocitySkip, plots
 class Strided(holdover.StepPolicy):
     stride: int = Field(2, ge=1, le=4)
     fail: bool = False
+    bounded: float = Field(0.25, gt=0, lt=1)
+    free: float = -2.0
+    untouched: tuple[int, ...] = (1,)
 
     def computes(self, run):
         if self.fail:

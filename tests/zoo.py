@@ -203,10 +203,14 @@ def sd3():
 
 
 @register
-def flux(**options):
-    sizes = {"joint_attention_dim": 16, "pooled_projection_dim": 16, "axes_dims_rope": (4, 4, 4), **HEADS} | options
+def flux(encoders=False):
+    sizes = {"joint_attention_dim": 16, "pooled_projection_dim": 16, "axes_dims_rope": (4, 4, 4), **HEADS}
     model = d.FluxTransformer2DModel(**sizes, in_channels=16, num_layers=1, num_single_layers=1, guidance_embeds=True)
     scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    if encoders:
+        t5 = t.T5EncoderModel(t.T5Config(vocab_size=32, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2))
+        text = (clip_text(), tokenizer(), t5, tokenizer())
+        return d.FluxPipeline(scheduler, image_vae(shift_factor=0.1), *text, model), {"max_sequence_length": 8, **SIZE}
     pipe = d.FluxPipeline(scheduler, image_vae(shift_factor=0.1), **NO_TEXT_2, transformer=model)
     return pipe, embeds(**pooled(), **SIZE, true_cfg_scale=2.0)
 

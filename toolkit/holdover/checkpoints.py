@@ -80,6 +80,10 @@ def load(
     """
     if isinstance(prompts, str):
         prompts = [prompts]
+    if device is not None and (kind := device.partition(":")[0]) != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or accelerator.type != kind:
+            raise ValueError(f"The device {device!r} is not available to this build of torch.")
     if model == "demo":
         pipe, calls = demo()
         pipe.to(device or "cpu", dtype)

@@ -115,7 +115,7 @@ class Engine:
         scope = Scope(pipe, hooks, groups, self._profile)
         for cache in self.caches.values():
             cache.begin(scope)
-        stepper = Stepper(pipe, hooks, start or (self._start if self.config.steps else None), call.arguments, groups)
+        stepper = Stepper(pipe, hooks, start or (self._start if self.config.steps else None), call, groups)
         scope.step, stepper.observe = lambda: stepper.steps, observe or stepper.observe
 
         def around_callback(callback: Forward, args: Any, kwargs: Any) -> Any:

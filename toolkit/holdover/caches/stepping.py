@@ -45,7 +45,7 @@ class Stepper:
     """Follows the denoisers and the scheduler through a call. Without `start` it only counts."""
 
     def __init__(
-        self, pipe: Any, hooks: Hooks, start: Start | None, arguments: dict[str, Any], groups: list[Any]
+        self, pipe: Any, hooks: Hooks, start: Start | None, call: inspect.BoundArguments, groups: list[Any]
     ) -> None:
         self.masks: list[list[str]] = []
         self.cosines: list[dict[int, float]] = []
@@ -54,7 +54,7 @@ class Stepper:
         self.steps = 0
         self.observe: Callable[[Tensor], None] = lambda latent: None
         self._scheduler, self._start, self._groups = pipe.scheduler, start, groups
-        self._options = {name: arguments[name] for name in ("denoising_end",) if name in arguments}
+        self._options = {name: call.arguments.get(name) for name in call.signature.parameters.keys() & {"denoising_end"}}
         self._signature = inspect.signature(pipe.scheduler.step)
         self._clips = any(pipe.scheduler.config.get(name) for name in ("clip_sample", "thresholding"))
         self._schedules: list[Schedule] = []

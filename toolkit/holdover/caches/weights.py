@@ -82,16 +82,18 @@ def _is_plain(value: Any) -> bool:
     return _is_plain(list(value.items())) if isinstance(value, dict) else isinstance(value, SCALARS)
 
 
+def _options(holder: Any) -> dict[str, Any]:
+    # A checkpoint's path changes nothing, and `adapter_state` has the scaling.
+    public = ((k, v) for k, v in vars(holder).items() if k[0] != "_" and k not in ("name_or_path", "scaling"))
+    return {name: value for name, value in public if _is_plain(value) and value}
+
+
 def _settings(part: nn.Module) -> str:
-    """The class and options of one module: an epsilon, VAE tiling, the attention backend."""
-    options = {name: value for name, value in vars(part).items() if name[0] != "_" and _is_plain(value) and value}
-    for name in ("processor", "config"):
-        if (helper := vars(part).get(name)) is not None:
-            chosen = getattr(helper, "_attention_backend", None) or getattr(helper, "_attn_implementation", None)
-            options[name] = (type(helper).__name__, str(chosen))
-    for name in ("name_or_path", "scaling"):  # the one changes nothing, and `adapter_state` has the other
-        options.pop(name, None)
-    return repr((type(part).__name__, options))
+    """The class and options of one module: an epsilon, VAE tiling, an adapter's scale, the attention backend."""
+    found = [type(part).__name__, _options(part), getattr(vars(part).get("config"), "_attn_implementation", None)]
+    if (processor := getattr(part, "processor", None) if "to_q" in part._modules else None) is not None:
+        found += [type(processor).__name__, _options(processor), str(getattr(processor, "_attention_backend", None))]
+    return repr(found)
 
 
 def _config(module: nn.Module) -> Any:
@@ -107,15 +109,15 @@ def _named_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield f"{path}.{key}", offloaded[key] if tensor.is_meta and offloaded is not None else tensor
 
 
-def fingerprints(modules: dict[str, nn.Module], portable: bool, options: bool = True) -> dict[str, bytes]:
-    """A digest of each module's config and weights. Its `options` are safer to cover, but some change as it runs."""
+def fingerprints(modules: dict[str, nn.Module], portable: bool) -> dict[str, bytes]:
+    """A digest of each module's config, options and weights."""
     held = {name: list(_named_weights(module)) for name, module in modules.items()}
     readable = {id(t): t for each in held.values() for _, t in each if not t.is_meta and type(t.data) is Tensor}
     sums = dict(zip(readable, checksums([t.data for t in readable.values()], portable), strict=True))
     return {
         name: digest(
             _config(module),
-            "".join(map(_settings, module.modules())) if options else None,
+            "".join(map(_settings, module.modules())),
             repr([(key, tuple(t.shape), t.stride(), t.dtype, sums.get(id(t))) for key, t in held[name]]),
         )
         for name, module in modules.items()

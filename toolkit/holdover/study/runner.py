@@ -72,8 +72,7 @@ def model_key(pipe: Any) -> str:
         scheduler = {name: str(value) for name, value in pipe.scheduler.config.items() if name[0] != "_"}
         return digest(
             type(pipe).__name__,
-            fingerprints(parts, portable=True, options=False),
-            [getattr(part, "use_tiling", None) for part in parts.values()],
+            fingerprints(parts, portable=True),
             adapters,
             type(pipe.scheduler).__name__,
             scheduler,

@@ -91,7 +91,7 @@ def _fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int, co
 def velocity_candidates(
     trial_of: Callable[[VelocitySkip], Trial], cosines: Sequence[float], total: int, target: Target
 ) -> Iterator[VelocitySkip]:
-    """Single-tier settings in the order to try them, found by bisecting the threshold for a few countdowns.
+    """Settings in the order to try them: DreamZero's, and those met in bisecting one threshold for a few countdowns.
 
     `trial_of` scores on the calibration calls, so that the held-out calls play no part in this choice.
     """
@@ -99,7 +99,7 @@ def velocity_candidates(
     ladder = [threshold(gap) for gap in np.linspace(*threshold_range(cosines), 15)]  # cautious first
     shortest = max(1, math.ceil((total - 2) / max(1, steps - 2)) - 1) if steps else max(1, total // 25)
     factors = (1, 1.5, 2.5) if steps else (1, 2, 4)
-    tried: dict[VelocitySkip, Trial] = {}
+    tried = {VelocitySkip(): trial_of(VelocitySkip())}
     for countdown in sorted({math.ceil(shortest * factor) for factor in factors}):
 
         def passed(level: float, countdown: int = countdown) -> bool:

@@ -12,7 +12,7 @@ LEVELS = (30, 35, 40)
 Point = Mapping[str, Any]
 
 
-def frontier(points: Sequence[Point], cost: str = "steps") -> list[Any]:
+def best_points(points: Sequence[Point], cost: str = "steps") -> list[Any]:
     """The points that nothing cheaper beats, cheapest first. `cost` is "steps" or "speedup"."""
     front: list[Point] = []
     for point in sorted(points, key=lambda p: (p[cost] * (-1 if cost == "speedup" else 1), -np.mean(p["psnr"]))):
@@ -22,7 +22,7 @@ def frontier(points: Sequence[Point], cost: str = "steps") -> list[Any]:
 
 
 def _figures(points: Sequence[Point], cost: str) -> dict[str, np.ndarray]:
-    front = frontier(points, cost)
+    front = best_points(points, cost)
     scores = [point["psnr"] for point in front]
     tails = {"mean": np.mean(scores, 1), "p10": np.percentile(scores, 10, 1), "worst": np.min(scores, 1)}
     return {cost: np.log([point[cost] for point in front]), **tails}

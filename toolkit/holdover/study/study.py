@@ -331,7 +331,8 @@ class Study:
 
     def rows(self) -> list[dict[str, Any]]:
         """One row for each trial and sample, ready for `csv.DictWriter` or a data frame."""
-        return [row for trial in self.trials for row in trial.rows()]
+        with self.working():
+            return [row for trial in self.trials for row in trial.rows()]
 
     def __repr__(self) -> str:
         split = f"{len(self.fit_calls)} calls to fit on, {len(self.test_calls)} to score on"

@@ -149,6 +149,12 @@ class Trial:
                 notes.append(
                     "This sampler adds fresh noise at each step, which suits skipping badly. Try a deterministic one."
                 )
+        pace = self.denoiser_speedup / self._ratio("denoiser_calls")
+        if self.timed and abs(pace - 1) > 0.15:
+            notes.append(
+                f"Each denoiser call ran at {pace:.0%} of its speed in the references. Unless the exact caches "
+                "explain that, the machine's load has changed and the speed-up is off by as much."
+            )
         if self.worst() < min(self.psnr - 10, 25):
             notes.append(
                 f"The worst sample, at {self.worst():.1f} dB, is far below the mean. Look at it before you export."

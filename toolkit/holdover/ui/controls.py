@@ -63,7 +63,7 @@ def _field_control(name: str, field: FieldInfo, value: Any, steps: int) -> Any:
     reach = {"min": min(value, low + step * ("gt" in bounds)), "max": max(value, high - step * ("lt" in bounds))}
     if kind is int:
         return slider(w.IntSlider, label, **reach, **common)
-    return slider(w.FloatSlider, label, **reach, step=step, readout_format=".3~g", **common)
+    return slider(w.FloatSlider, label, **reach, step=step, readout_format=".3g", **common)
 
 
 class FieldControls:

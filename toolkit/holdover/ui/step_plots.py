@@ -2,13 +2,15 @@
 
 import itertools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, ticker
+from matplotlib.lines import Line2D
 
 from holdover.caches.policies import VelocitySkip
+from holdover.study.standings import best_points
 from holdover.study.trial import FEWER_STEPS, Sample, Trial
 from holdover.ui.drawing import BLUE, GREEN, GREY, INK, ORANGE, PINK, Plot, legend, new_plot, style
 
@@ -20,6 +22,13 @@ _PANELS = ("Uncached", "Cached", "Difference")
 
 def metric_label(metric: str) -> str:
     return {"psnr": "PSNR (dB)", "ssim": "SSIM"}.get(metric, metric)
+
+
+def _log_axis(axes: Any, form: str) -> None:
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 4, 6) if axes.get_xlim()[1] < 35 else (1, 2, 5)))
+    axes.xaxis.set_major_formatter(form)
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
 
 
 def frontier(trials: Sequence[Trial], metric: str = "psnr", chosen: Trial | None = None, axes: Any = None) -> Plot:
@@ -42,15 +51,38 @@ def frontier(trials: Sequence[Trial], metric: str = "psnr", chosen: Trial | None
     if chosen is not None:
         axes.scatter(chosen.speedup, chosen.mean(metric), 190, "none", edgecolors=INK, zorder=4)
     speedups = [1.0, *(trial.speedup for trial in trials)]
-    axes.set_xscale("log")
     axes.set_xlim(min(speedups) / 1.08, max(2.0, *speedups) * 1.15)
-    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 4, 6) if max(speedups) < 30 else (1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.xaxis.set_minor_locator(ticker.NullLocator())
+    _log_axis(axes, "{x:g}x")
     estimates = "" if all(trial.timed for trial in trials) else " (hollow: estimated)"
     style(axes, f"Speed-up, end to end{estimates}", metric_label(metric), "Mean quality and range of samples")
     legend(axes, loc="lower left" if sign > 0 else "upper left")
     return axes.figure
+
+
+def standings(results: Mapping[str, Mapping[str, Any]], cost: str = "speedup") -> Plot:
+    """Each method's frontier on each model, from the file that the comparison benchmark writes."""
+    figure = new_plot(5 * len(results), 4.6)
+    names = sorted(
+        {name for methods in results.values() for name in methods}, key=lambda name: (name != "Holdover", name)
+    )
+    looks = dict(zip(names, itertools.cycle([*_LOOKS.values(), *_OTHERS, (INK, "<")]), strict=False))
+    grid = figure.subplots(1, len(results), squeeze=False)[0]
+    for axes, (model, methods) in zip(grid, results.items(), strict=True):
+        for name, method in methods.items():
+            front = best_points(method["points"], cost)
+            line = {"linewidth": 2.2 if name == "Holdover" else 1, "markersize": 4.5}
+            x, y = [point[cost] for point in front], [np.mean(point["psnr"]) for point in front]
+            axes.plot(x, y, color=looks[name][0], marker=looks[name][1], **line)
+        _log_axis(axes, "{x:g}x" if cost == "speedup" else "{x:g}")
+        style(
+            axes,
+            "Wall-clock speed-up" if cost == "speedup" else "Steps' worth of denoiser work",
+            "Mean PSNR (dB)",
+            model,
+        )
+    handles = [Line2D([], [], color=colour, marker=marker, markersize=4.5) for colour, marker in looks.values()]
+    figure.legend(handles, names, loc="outside lower center", ncols=5, frameon=False, fontsize=8.5)
+    return figure
 
 
 def cosine_trace(trial: Trial, sample: int = 0, axes: Any = None) -> Plot:
