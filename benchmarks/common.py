@@ -1,6 +1,7 @@
 """What the benchmarks share: timing, counting and tables."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -36,3 +37,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def run_parts(*parts: Callable[[], None]) -> None:
+    """Run the parts that the command line names, or all of them."""
+    named = {part.__name__: part for part in parts}
+    if set(sys.argv[1:]) - named.keys():
+        sys.exit(f"The parts of this benchmark are {', '.join(named)}.")
+    print(machine())
+    for name in sys.argv[1:] or named:
+        named[name]()

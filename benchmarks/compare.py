@@ -27,7 +27,7 @@ from holdover.study.metrics import frame_errors, pixels, psnr
 from holdover.study.standings import LEVELS, at_cost, at_quality, best_points
 from methods import METHODS, Method
 
-CALIBRATION, SCREENING = 8, 2
+CALIBRATION, SCREENING = 8, 3
 MOST = 0.42  # of the uncached work. Dearer settings, and so those that skip nothing, are not scored
 
 

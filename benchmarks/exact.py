@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import holdover
-from common import machine, race, table
+from common import race, run_parts, table
 from holdover import architectures
 from holdover.caches.keys import digest
 from holdover.caches.store import Store
@@ -91,8 +91,4 @@ def full_size() -> None:
 
 
 if __name__ == "__main__":
-    print(machine())
-    full_size()
-    repeated_work()
-    overhead()
-    lookups()
+    run_parts(full_size, repeated_work, overhead, lookups)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import holdover
-from common import machine, table
+from common import run_parts, table
 from compare import count_blocks
 from holdover.caches.exact import timed
 from holdover.study.search import threshold
@@ -60,9 +60,7 @@ def sweep() -> None:
     blocks[0] = 0
     separately = sum(trial.denoiser_calls for trial in study.sweep(grid))
     shared = blocks[0] / len(pipe.transformer.blocks)
-    print(
-        f"\n25 settings make {shared:.0f} denoiser calls, not {separately:.0f}: {1 - shared / separately:.0%} fewer"
-    )
+    print(f"\n25 settings make {shared:.0f} denoiser calls, not {separately:.0f}: {1 - shared / separately:.0%} fewer")
 
 
 def command_line() -> None:
@@ -95,13 +93,8 @@ def ranks() -> None:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(one_rank, (size, Path(folder)), size)
             found.append(list(map(float, Path(folder, "rank0").read_text().split())))
-    print(
-        f"\nTwo ranks: {found[0][0] / found[1][0]:.2f}x the speed of one, {found[1][1]:.3f} against {found[0][1]:.3f} dB"
-    )
+    print(f"\nTwo ranks: {found[0][0] / found[1][0]:.2f}x as fast, {found[1][1]:.3f} against {found[0][1]:.3f} dB")
 
 
 if __name__ == "__main__":
-    print(machine())
-    parts = {part.__name__: part for part in (widget, sweep, command_line, ranks)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    run_parts(widget, sweep, command_line, ranks)

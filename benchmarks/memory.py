@@ -11,7 +11,7 @@ import psutil
 import torch
 
 import holdover
-from common import machine
+from common import run_parts
 
 GB = 1e9
 
@@ -62,6 +62,4 @@ def large_study() -> None:
 
 
 if __name__ == "__main__":
-    print(machine())
-    many_calls()
-    large_study()
+    run_parts(many_calls, large_study)

@@ -92,7 +92,7 @@ class Multistep(Method):
     def settings(self) -> list[dict[str, Any]]:
         steps = self.counts(0.06, 0.08, 0.1, 0.12, 0.16, 0.2, 0.28)
         if self.chunked:
-            return grid(steps=steps, order=[2], shift=[2, 4, 7]) + grid(steps=steps[2:6], order=[3], shift=[4])
+            return grid(steps=steps, order=[2], shift=[2, 4]) + grid(steps=steps[2:6], order=[3], shift=[4])
         return grid(steps=steps[2:], order=[2, 3], spacing=["leading", "linspace"])
 
     @contextlib.contextmanager

@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 import holdover
-from common import machine, table
+from common import run_parts, table
 from compare import count_blocks, unseen_calls
 from holdover.caches import plan as plans
 
@@ -65,7 +64,4 @@ def conditions(steps: int = 6) -> None:
 
 
 if __name__ == "__main__":
-    print(machine())
-    with torch.no_grad():
-        cifar()
-        conditions()
+    run_parts(cifar, conditions)

@@ -240,7 +240,7 @@ def test_half_a_budget_gives_half_the_hits_and_follows_the_schedule():
             for _ in range(2):
                 render(pipe, call, guidance_scale=guidance)
             trace = cache.trace("projections")
-            assert 0.45 < sum(access.hits for access in trace) / len(trace) < 0.75
+            assert 0.4 < sum(access.hits for access in trace) / len(trace) < 0.75
         assert cache.report().caches["projections"].bytes <= half
 
 

@@ -93,11 +93,17 @@ def cycle(store, keys):
 
 
 def test_a_cycle_that_does_not_fit_still_hits():
-    cyclic, lru = Store(60, "cyclic"), Store(60)
+    cyclic, lru = Store(64, "cyclic"), Store(64)
     assert [cycle(lru, range(100)) for _ in range(3)] == [0, 0, 0]
-    assert [cycle(cyclic, range(100)) for _ in range(3)] == [0, 60, 60]
-    assert [cycle(cyclic, range(100, 200)) for _ in range(2)] == [0, 60]
-    assert min(cycle(cyclic, [f"prompt {n}", *range(100, 200)]) for n in range(4)) >= 58
+    assert [cycle(cyclic, range(100)) for _ in range(3)] == [0, 56, 56]
+    assert [cycle(cyclic, range(100, 200)) for _ in range(2)] == [0, 56]
+    assert min(cycle(cyclic, [f"prompt {n}", *range(100, 200)]) for n in range(4)) >= 54
+
+
+def test_a_second_branch_hits_even_where_the_cycle_does_not_fit():
+    both_branches = [4 * step + module for step in range(25) for _ in range(2) for module in range(4)]
+    store = Store(64, "cyclic")
+    assert [cycle(store, both_branches) for _ in range(2)] == [100, 156]
 
 
 @pytest.mark.parametrize("seed", range(10))

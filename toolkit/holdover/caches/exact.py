@@ -129,8 +129,9 @@ class ExactCache:
         # The copy of a view is smaller than what the view pins, so size the copy unless it could never fit.
         oversize = isinstance(output, torch.Tensor) and output.nbytes > self.store.budget
         kept = output if oversize else clone(output)
-        size = nbytes(kept)
-        if not self.store.put(key, kept, size):
+        size, rejected = nbytes(kept), self.store.rejected
+        self.store.put(key, kept, size)
+        if self.store.rejected > rejected:
             self.note(NO_ROOM)
         self.trace.append(Access(name, scope.step(), (key,), 0, size, seconds))
         return output, True

@@ -15,6 +15,7 @@ from holdover.caches.targets import text_modules
 from holdover.caches.values import tensors
 from holdover.caches.weights import Weights, is_compiled, is_library, is_stock, offload_obstacle
 
+_LAST = (".to_v", ".norm_k")  # no cached module reads what these return
 _CARRIED = digest("an activation")
 
 
@@ -25,12 +26,12 @@ class Memo:
         self, cache: "ModuleCache", scope: Scope, denoiser: nn.Module, modules: dict[str, nn.Module], portable: bool
     ) -> None:
         self.cache, self.scope = cache, scope
-        self.weights = scope.weights[self] = Weights(modules, portable)
         self._keys: dict[str, bytes] | None = None
         self._stock = is_stock(denoiser)
         self._read = scope.known.key if self._stock else tensor_key
         # Only diffusers' own loops are known to leave the prompt alone between steps, and to count their edits.
         self._lasting = type(scope.pipe).__module__.startswith("diffusers.")
+        self.weights = scope.weights[self] = Weights(modules, portable, settled=self._stock and self._lasting)
         # Code from outside the libraries may hold a collective, which no rank may skip alone.
         self._voting = {name for name, module in modules.items() if scope.groups and not is_library(module)}
         scope.hooks.intercept(denoiser, self._forward)
@@ -53,14 +54,10 @@ class Memo:
         self.scope.known.tag(output, key)
         return output
 
-    def _input_key(self, args: Any, kwargs: Any) -> bytes:
-        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
-            return self._read(args[0])
-        return digest(args, kwargs, read=self._read)
-
     def _module(self, name: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         cache = self.cache
-        inputs = args if len(args) == 1 and not kwargs and type(args[0]) is Tensor else tensors((args, kwargs))
+        single = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        inputs = args if single else tensors(args, kwargs)
         try:
             if torch.is_grad_enabled() or not inputs:
                 raise Unkeyable(GRADIENTS if inputs else f"{name} takes no tensor")
@@ -69,13 +66,13 @@ class Memo:
                 cache.checked(self._keys, inputs[0].device)
             if name not in self._keys:
                 raise Unkeyable(self.weights.obstacles[name])
-            key: bytes | None = chain(self._keys[name], self._input_key(args, kwargs))
+            read = self._read(args[0]) if single else digest(args, kwargs, read=self._read)
+            key: bytes | None = chain(self._keys[name], read)
         except Unkeyable as reason:
             cache.note(str(reason))
             key = None
-        missing = key is None or key not in cache.store
-        if name in self._voting and inputs:
-            missing = anyone(missing, self.scope.groups, inputs[0].device)
+        voting = name in self._voting and bool(inputs)
+        missing = voting and anyone(key not in cache.store, self.scope.groups, inputs[0].device)
         if key is None:
             return forward(*args, **kwargs)
         output = None if missing else cache.lookup(self.scope, name, key)
@@ -89,7 +86,7 @@ class Memo:
                 cache.note(f"{name} edits its input in place")
             if not repeatable:
                 return output
-        if type(output) is Tensor:
+        if type(output) is Tensor and not name.endswith(_LAST):
             self.scope.known.tag(output, key)
         return output
 

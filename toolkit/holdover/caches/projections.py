@@ -109,7 +109,9 @@ class ProjectionCache(ModuleCache):
     def load(self, path: PathLike) -> None:
         table = Table.load(path)
         self.store.new_cycle()
-        if not all([self.store.put(key, value) for key, value in table.entries.items()]):
+        for key, value in table.entries.items():
+            self.store.put(key, value)
+        if any(key not in self.store for key in table.entries):
             self.note("the loaded table is larger than the budget, so only part of it is held")
         table.entries = {}
         self._loaded, self._device = table, None

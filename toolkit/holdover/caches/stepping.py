@@ -54,7 +54,9 @@ class Stepper:
         self.steps = 0
         self.observe: Callable[[Tensor], None] = lambda latent: None
         self._scheduler, self._start, self._groups = pipe.scheduler, start, groups
-        self._options = {name: call.arguments.get(name) for name in call.signature.parameters.keys() & {"denoising_end"}}
+        self._options = {
+            name: call.arguments.get(name) for name in call.signature.parameters.keys() & {"denoising_end"}
+        }
         self._signature = inspect.signature(pipe.scheduler.step)
         self._clips = any(pipe.scheduler.config.get(name) for name in ("clip_sample", "thresholding"))
         self._schedules: list[Schedule] = []

@@ -8,14 +8,16 @@ from cachetools import Cache, LRUCache
 from holdover.caches.values import nbytes
 
 Eviction = Literal["lru", "cyclic"]
+_KEPT_SHARE = 7 / 8
 
 
 class Store:
     """Values under a byte budget.
 
-    "lru" evicts the least recently used. That never hits on a cycle larger than the budget, so "cyclic" keeps what
-    the current cycle has used and turns newcomers away. It evicts only what the cycle has not used, starting with
-    the entries that would be needed last, which is how a new schedule displaces an old one.
+    "lru" evicts the least recently used. That never hits on a cycle larger than the budget, so "cyclic" keeps the
+    first part of the current cycle, and passes the rest through an eighth of the budget, where a step's second
+    guidance branch still finds it. Entries that the cycle has not used go first, starting with those that would be
+    needed last, which is how a new schedule displaces an old one.
     """
 
     def __init__(
@@ -25,8 +27,7 @@ class Store:
         self.evicted = self.rejected = 0
         self._on_evict = on_evict
         self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(budget, getsizeof=lambda entry: entry[1])
-        self._cycle: dict[Hashable, int] = {}
-        self._cycle_bytes = 0
+        self._forget_cycle()
 
     @property
     def bytes(self) -> int:
@@ -43,14 +44,24 @@ class Store:
         return ((key, Cache.__getitem__(self._entries, key)[0]) for key in list(self._entries))
 
     def new_cycle(self) -> None:
-        for key in reversed(self._cycle):
+        for key in reversed([*self._kept, *self._passing]):
             self._entries[key]  # reading marks it as recent
-        self._cycle, self._cycle_bytes = {}, 0
+        self._forget_cycle()
+
+    def _forget_cycle(self) -> None:
+        self._kept: dict[Hashable, int] = {}
+        self._passing: dict[Hashable, int] = {}
+        self._kept_bytes = self._passing_bytes = 0
 
     def _use(self, key: Hashable, size: int) -> None:
-        if self.eviction == "cyclic" and key not in self._cycle:
-            self._cycle[key] = size
-            self._cycle_bytes += size
+        if self.eviction == "lru" or key in self._kept or key in self._passing:
+            return
+        if self._kept_bytes + size <= self.budget * _KEPT_SHARE:
+            self._kept[key] = size
+            self._kept_bytes += size
+        else:
+            self._passing[key] = size
+            self._passing_bytes += size
 
     def get(self, key: Hashable) -> Any:
         """The value, or None."""
@@ -61,12 +72,15 @@ class Store:
         return entry[0]
 
     def put(self, key: Hashable, value: Any, size: int | None = None) -> bool:
-        """Keep `value` if the budget allows, and say whether it did."""
+        """Hold `value` if the budget allows, and say whether it did."""
         size = max(1, nbytes(value) if size is None else size)
         self.discard(key)
-        if self._cycle_bytes + size > self.budget:
+        if self._kept_bytes + size > self.budget:
             self.rejected += 1
             return False
+        while self._kept_bytes + self._passing_bytes + size > self.budget:
+            self.discard(next(iter(self._passing)))
+            self.rejected += 1
         while self.bytes + size > self.budget:
             old_key, (old_value, _) = self._entries.popitem()
             self.evicted += 1
@@ -78,8 +92,9 @@ class Store:
 
     def discard(self, key: Hashable) -> None:
         self._entries.pop(key, None)
-        self._cycle_bytes -= self._cycle.pop(key, 0)
+        self._kept_bytes -= self._kept.pop(key, 0)
+        self._passing_bytes -= self._passing.pop(key, 0)
 
     def clear(self) -> None:
         self._entries.clear()
-        self._cycle, self._cycle_bytes = {}, 0
+        self._forget_cycle()

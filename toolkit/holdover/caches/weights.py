@@ -145,11 +145,12 @@ class Weights:
     """Keys for a group of modules during one pipeline call.
 
     No metadata shows a write through `.data`, so the content is read at the first use in each call, and again after
-    `doubt()`. In between, addresses and version counters show every other change.
+    `doubt()`. In between, addresses and version counters show every other change, unless the weights are
+    `settled`: only library code runs, which leaves them alone.
     """
 
-    def __init__(self, modules: dict[str, nn.Module], portable: bool = False) -> None:
-        self.modules, self._portable = modules, portable
+    def __init__(self, modules: dict[str, nn.Module], portable: bool = False, settled: bool = False) -> None:
+        self.modules, self._portable, self._settled = modules, portable, settled
         self.obstacles: dict[str, str] = {}
         self.fingerprints: dict[str, bytes] = {}
         self._parts: list[nn.Module] = []
@@ -166,7 +167,7 @@ class Weights:
 
     def keys(self, device: torch.device) -> dict[str, bytes]:
         """The key of each module that can be cached. `obstacles` explains the rest."""
-        if self._stamp is None or self._stamp != self._read_stamp():
+        if self._stamp is None or (not self._settled and self._stamp != self._read_stamp()):
             self.obstacles = {name: why for name, module in self.modules.items() if (why := obstacle(module))}
             usable = {name: module for name, module in self.modules.items() if name not in self.obstacles}
             self.fingerprints = fingerprints(usable, self._portable)

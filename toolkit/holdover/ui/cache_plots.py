@@ -16,7 +16,7 @@ from holdover.ui.drawing import BLUE, GREEN, GREY, INK, ORANGE, Plot, legend, ne
 
 def budget_curves(workload: Workload, budget: int | None = None, beside_lru: bool = False) -> Plot:
     """Hit rate, bytes held and time saved against the budget, with the smallest that gets every hit."""
-    figure = new_plot(9, 2.3)
+    figure = new_plot(9, 2.5)
     curves = {workload.eviction: workload.curve()} | ({"lru": workload.curve(eviction="lru")} if beside_lru else {})
     top = curves[workload.eviction][-1].budget
     name, unit = next(
@@ -40,7 +40,8 @@ def budget_curves(workload: Workload, budget: int | None = None, beside_lru: boo
         style(axes, f"Budget ({name})", label)
         axes.set_ylim(bottom=0)
     grid[0].set_ylim(-2, 102)
-    legend(grid[1], loc="upper left")
+    legend(grid[0], loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2).set_in_layout(False)
+    figure.get_layout_engine().set(rect=(0, 0, 1, 0.9))
     return figure
 
 

@@ -37,11 +37,11 @@ def style(axes: Any, xlabel: str = "", ylabel: str = "", title: str = "") -> Non
     axes.set_axisbelow(True)
 
 
-def legend(axes: Any, **options: Any) -> None:
-    handles, labels = axes.get_legend_handles_labels()
-    if handles:
-        for text in axes.legend(handles, labels, frameon=False, fontsize=8, labelcolor=INK, **options).get_texts():
-            text.set_parse_math(False)
+def legend(axes: Any, **options: Any) -> Any:
+    made = axes.legend(*axes.get_legend_handles_labels(), frameon=False, fontsize=8, labelcolor=INK, **options)
+    for text in made.get_texts():
+        text.set_parse_math(False)
+    return made
 
 
 def inline(figure: Figure, description: str) -> str:
