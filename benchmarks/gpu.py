@@ -10,6 +10,7 @@ import gc
 import subprocess
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ import holdover
 from common import machine, race, table
 from holdover import architectures
 from holdover.caches.exact import timed
-from holdover.caches.hooks import Hooks
+from holdover.caches.hooks import Hooks, denoisers
 from holdover.caches.plan import Plan
 from holdover.caches.schedule import Schedule
 from holdover.runtime import Engine, bind
@@ -102,7 +103,9 @@ def measure(name: str, model: str | None, device: torch.device, small: bool, com
     same = all(torch.equal(outputs["plain"], outputs[label]) for label in ("first", "exact"))
     ratio = "-"
     if compiled:
-        pipe.transformer.compile_repeated_blocks(fullgraph=True, backend="inductor" if cuda else "eager")
+        for denoiser in denoisers(pipe).values():
+            compile_ = denoiser.compile_repeated_blocks if denoiser._repeated_blocks else denoiser.compile
+            compile_(backend="inductor" if cuda else "eager")
         times = race({"plain": run, "plan": functools.partial(under, plan)}, 1, device)
         ratio = f"{times['plan'] / times['plain'] / share:.3f}"
     memory = f"{peaks['plain']:.1f}, {peaks['exact']:.1f}" if cuda else "-"
@@ -152,8 +155,12 @@ def main() -> int:
                 yield [name, "out of time", *["-"] * 5]
                 continue
             # Compiling is the first thing to go when time is short.
-            compiled = left > 45 * (len(names) - done) + 45 and not (args.small and done)
-            row = measure(name, args.model, device, args.small, compiled)
+            compiled = left > 45 * (len(names) - done) + 45
+            try:
+                row = measure(name, args.model, device, args.small, compiled)
+            except Exception:  # such as running out of memory, which should not cost the other rows
+                traceback.print_exc()
+                row = [name, "failed", *["-"] * 5]
             failed = failed or row[4] != "True"
             yield row
             gc.collect()

@@ -180,6 +180,17 @@ def test_code_that_edits_a_hit_spoils_nothing(wan, mode):
         assert same(output, render(pipe, call)) and report.caches["cross_attention"].hits
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_change_from_the_older_callback():
+    def output(attached):
+        pipe, call = zoo.build("sd")
+        weight = pipe.unet.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight
+        extra = {"callback": lambda *_: weight.data.mul_(1.5), "callback_steps": 1}
+        return cached(pipe, call, EVERYTHING, **extra)[0] if attached else render(pipe, call, **extra)
+
+    assert same(output(True), output(False))
+
+
 def test_autocast_misses(wan):
     pipe, call = wan
     with holdover.attach(pipe, EVERYTHING):

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import accelerate
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -192,6 +193,40 @@ def test_a_study_notices_options_and_reads_offloaded_weights(sd):
     assert model_key(pipe) == before and study_of(*sd).tune(steps=3).steps == 3
     pipe.enable_freeu(0.9, 0.2, 1.2, 1.4)
     assert model_key(pipe) != before
+
+
+def test_a_study_notices_pipeline_options_and_a_new_shift():
+    wan, flux = zoo.build("wan22")[0], zoo.build("flux")[0]
+    before = model_key(wan), model_key(flux)
+    wan.register_to_config(boundary_ratio=0.5)
+    flux.scheduler.set_shift(2.0)
+    assert model_key(wan) != before[0] and model_key(flux) != before[1]
+
+
+def test_a_change_between_two_runs_is_not_filed_under_the_old_model(sd):
+    study = study_of(*sd)
+    with study.working(), torch.no_grad():
+        sd[0].unet.conv_in.weight.mul_(2)
+        with pytest.raises(RuntimeError, match="changed while"):
+            study.evaluate(EAGER)
+
+
+def test_a_study_leaves_the_pipeline_as_it_was(wan):
+    pipe, call = zoo.build("sd")
+    pag = diffusers.StableDiffusionPAGPipeline.from_pipe(pipe, pag_applied_layers="mid")
+    plain = render(pipe, call)
+    assert study_of(pag, call).tune(steps=3).steps == 3 and np.array_equal(render(pipe, call), plain)
+    study_of(*wan).evaluate(Config(projections={"min_weight_bytes": 0, "offload_weights": True}))
+    assert not wan[0].transformer.condition_embedder.time_proj._forward_pre_hooks
+
+
+def test_references_of_an_edited_callback_are_not_resumed(sd, tmp_path):
+    pipe, call = sd
+    outputs = []
+    for scale in (1.0, 0.5):
+        call["callback_on_step_end"] = lambda p, s, t, tensors, scale=scale: {"latents": tensors["latents"] * scale}
+        outputs.append(study_of(pipe, call, folder=tmp_path).references[0].output())
+    assert not np.array_equal(*outputs)
 
 
 def test_the_time_limit_keeps_finished_work(sd, monkeypatch):

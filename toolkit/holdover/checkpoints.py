@@ -111,6 +111,8 @@ def _from_checkpoint(model: PathLike, device: torch.device, dtype: torch.dtype |
         raise FileNotFoundError(
             f'{model} is not "demo", a diffusers folder or a hub name such as google/ddpm-cifar10-32.'
         )
+    if device.type == "cuda" and device.index is None:  # offloading would take it for the first GPU
+        device = torch.device("cuda", torch.cuda.current_device())
     name = str(folder if folder.is_dir() else model)
     index = DiffusionPipeline.load_config(name)
     unconditional = index["_class_name"] in ("DDPMPipeline", "DDIMPipeline")

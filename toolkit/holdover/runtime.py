@@ -122,7 +122,9 @@ class Engine:
             scope.doubt()  # takes effect at the next lookup, which is after the callback
             return stepper.around_callback(callback, args, kwargs)
 
-        hooks.around_callbacks(call.arguments, around_callback)
+        extra = [call.arguments.get(p.name, {}) for p in call.signature.parameters.values() if p.kind is p.VAR_KEYWORD]
+        for arguments in (call.arguments, *extra):  # the older `callback` often arrives through **kwargs
+            hooks.around_callbacks(arguments, around_callback)
         try:
             return hooks.run(forward, call)
         finally:
@@ -139,6 +141,10 @@ class Engine:
         totals.denoiser_calls_skipped += stepper.calls["skipped"]
         for note in stepper.notes:
             self._note(note, warn=True)
+
+    def close(self) -> None:
+        for cache in self.caches.values():
+            cache.close()
 
     def _why_nothing_was_skipped(self) -> str:
         policy, totals = self.config.steps, self.totals
@@ -188,8 +194,7 @@ class Attachment:
             if self._boundary.handler is self:
                 self._boundary.handler = None
             self._boundary.release(self)
-            for cache in self._engine.caches.values():
-                cache.close()
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -107,14 +107,14 @@ class ExactCache:
         """What this cache reports beyond the common counters."""
         return {}
 
-    def lookup(self, scope: Scope, name: str, key: bytes) -> Any:
+    def lookup(self, scope: Scope, name: str, key: bytes, device: torch.device | None = None) -> Any:
         """A copy of the stored value, so that the caller cannot spoil it, or None."""
         value = self.store.get(key)
         if value is None:
             return None
         self.hits += 1
         self.trace.append(Access(name, scope.step(), (key,), 1, 0, 0.0))
-        return clone(value)
+        return clone(value, device)
 
     def compute(
         self, scope: Scope, name: str, key: bytes, device: torch.device, forward: Callable[[], Any]

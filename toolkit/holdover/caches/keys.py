@@ -80,6 +80,11 @@ def checksums(weights: Sequence[Tensor], portable: bool) -> list[bytes]:
             words = raw[:whole].view(torch.int64).view(-1, _ROW)
             raw = torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), raw[whole:]])
         summaries.append(raw)
+    for device in {summary.device for summary in summaries} - {torch.device("cpu")}:
+        there = [at for at, summary in enumerate(summaries) if summary.device == device]
+        copied = torch.cat([summaries[at] for at in there]).cpu().split([len(summaries[at]) for at in there])
+        for at, summary in zip(there, copied, strict=True):
+            summaries[at] = summary
     return [content(summary) for summary in summaries]
 
 

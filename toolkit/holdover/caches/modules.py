@@ -75,7 +75,7 @@ class Memo:
         missing = voting and anyone(key not in cache.store, self.scope.groups, inputs[0].device)
         if key is None:
             return forward(*args, **kwargs)
-        output = None if missing else cache.lookup(self.scope, name, key)
+        output = None if missing else cache.lookup(self.scope, name, key, inputs[0].device)
         if output is None:
             before = digest(inputs) if name in cache.unproven else None
             output, repeatable = cache.compute(

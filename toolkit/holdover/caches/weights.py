@@ -145,8 +145,8 @@ class Weights:
     """Keys for a group of modules during one pipeline call.
 
     No metadata shows a write through `.data`, so the content is read at the first use in each call, and again after
-    `doubt()`. In between, addresses and version counters show every other change, unless the weights are
-    `settled`: only library code runs, which leaves them alone.
+    `doubt()`. In between, addresses and version counters show every other change. Where only library code
+    runs, the weights are `settled`: none is replaced, and their version counters are enough.
     """
 
     def __init__(self, modules: dict[str, nn.Module], portable: bool = False, settled: bool = False) -> None:
@@ -154,6 +154,7 @@ class Weights:
         self.obstacles: dict[str, str] = {}
         self.fingerprints: dict[str, bytes] = {}
         self._parts: list[nn.Module] = []
+        self._tensors: list[Tensor] = []
         self._adapters: dict[str, list[Any]] = {}
         self._stamp: Any = None
         self._context: Any = None
@@ -163,15 +164,18 @@ class Weights:
         self._stamp = None
 
     def _read_stamp(self) -> list[Any]:
+        if self._settled:
+            return list(map(version, self._tensors))
         return [(t.data_ptr(), version(t)) for part in self._parts for _, t in _own_tensors(part)]
 
     def keys(self, device: torch.device) -> dict[str, bytes]:
         """The key of each module that can be cached. `obstacles` explains the rest."""
-        if self._stamp is None or (not self._settled and self._stamp != self._read_stamp()):
+        if self._stamp is None or self._stamp != self._read_stamp():
             self.obstacles = {name: why for name, module in self.modules.items() if (why := obstacle(module))}
             usable = {name: module for name, module in self.modules.items() if name not in self.obstacles}
             self.fingerprints = fingerprints(usable, self._portable)
             self._parts = [part for module in usable.values() for part in module.modules()]
+            self._tensors = [t for part in self._parts for _, t in _own_tensors(part)]
             self._adapters = {name: layers for name, module in usable.items() if (layers := adapter_layers(module))}
             self._stamp, self._context = self._read_stamp(), None
         settings, adapters = numerics(device), {name: adapter_state(each) for name, each in self._adapters.items()}

@@ -91,6 +91,7 @@ def record(pipe: Any, calls: Sequence[CallSpec | Call], config: Config | None = 
         for name, cache in engine.caches.items():
             traces[name].append(cache.trace)
         progress.current().reach(done)
+    engine.close()
     return {
         name: Workload(traces[name], cache.eviction, [reason for reason in cache.reasons if reason != NO_ROOM])
         for name, cache in engine.caches.items()

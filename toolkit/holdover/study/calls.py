@@ -5,6 +5,7 @@ import functools
 import inspect
 import numbers
 import re
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ def _stand_in(value: Any) -> Any:
     try:
         return digest(value)
     except Unkeyable:
-        return type(value).__name__, id(value)  # good for this process, and never mistaken for another object
+        return type(value).__name__
 
 
 def _form(value: Any) -> Any:
@@ -60,6 +61,12 @@ class Call:
     def key(self) -> str:
         given = {name: _stand_in(v) for name, v in self.kwargs.items() if name not in ("output_type", "return_dict")}
         return digest(given, self.seed).hex()[:16]
+
+    @functools.cached_property
+    def saved_as(self) -> str:
+        """The key, made unique if the call holds something like a callback, which may differ under the same name."""
+        opaque = any(isinstance(_stand_in(value), str) for value in self.kwargs.values())
+        return f"{self.key}-{uuid.uuid4().hex[:8]}" if opaque else self.key
 
     @functools.cached_property
     def group(self) -> bytes:

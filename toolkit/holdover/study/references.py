@@ -88,7 +88,7 @@ class References:
         return self._warm[key]
 
     def _name(self, call: Call) -> str:
-        return f"reference-{self.runner.model}-{call.key}"
+        return f"reference-{self.runner.model}-{call.saved_as}"
 
     def _compute(self, call: Call, reach: Callable[[float], None]) -> Any:
         pipe, recording = self.runner.pipe, Recording()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from holdover.caches.exact import timed
-from holdover.caches.hooks import Forward, Hooks, locked, models, step_models, synchronize, unwrap
-from holdover.caches.keys import digest, numerics
+from holdover.caches.hooks import Forward, Hooks, denoisers, locked, models, step_models, synchronize, unwrap
+from holdover.caches.keys import SCALARS, digest, numerics, version
 from holdover.caches.stepping import Start
 from holdover.caches.weights import adapter_layers, adapter_state, fingerprints
 from holdover.config import Config
@@ -59,32 +59,48 @@ class _Stopwatch:
         return sum(a.elapsed_time(b) / 1000 if self._device.type == "cuda" else b - a for a, b in pairs)
 
 
+def _switches(pipe: Any) -> list[Any]:
+    """What decides the references besides the models' own content."""
+    # Scaling a LoRA for one call and back leaves rounding behind, which is no change.
+    adapters = [
+        (*switches, [f"{scale:.9g}" for scale in scales])
+        for model in models(pipe).values()
+        for *switches, scales in adapter_state(adapter_layers(model))
+    ]
+    options = {name: value for name, value in pipe.config.items() if name[0] != "_" and isinstance(value, SCALARS)}
+    scheduler = {name: str(value) for name, value in pipe.scheduler.config.items() if name[0] != "_"}
+    shift = str(getattr(pipe.scheduler, "shift", None))  # `set_shift` leaves the config alone
+    return [type(pipe).__name__, options, adapters, type(pipe.scheduler).__name__, scheduler, shift]
+
+
+def _glance(pipe: Any) -> list[Any]:
+    """Changes with most edits of the pipeline, and reads no weights."""
+    return [_switches(pipe), [(id(model), list(map(version, model.parameters()))) for model in models(pipe).values()]]
+
+
 def model_key(pipe: Any) -> str:
     """Changes when the pipeline would give other references, or take another time over them."""
     with locked(pipe):
-        parts = {name: unwrap(model) for name, model in models(pipe).items()}
-        # Scaling a LoRA for one call and back leaves rounding behind, which is no change.
-        adapters = [
-            (*switches, [f"{scale:.9g}" for scale in scales])
-            for part in parts.values()
-            for *switches, scales in adapter_state(adapter_layers(part))
-        ]
-        scheduler = {name: str(value) for name, value in pipe.scheduler.config.items() if name[0] != "_"}
-        return digest(
-            type(pipe).__name__,
-            fingerprints(parts, portable=True),
-            adapters,
-            type(pipe.scheduler).__name__,
-            scheduler,
-            numerics(pipe._execution_device),
-        ).hex()[:16]
+        weights = fingerprints({name: unwrap(model) for name, model in models(pipe).items()}, portable=True)
+        return digest(weights, _switches(pipe), numerics(pipe._execution_device)).hex()[:16]
 
 
 class Runner:
     def __init__(self, pipe: Any, work: SharedWork | None = None) -> None:
         self.pipe, self.model = pipe, ""
         self._work = work
+        self._glance: list[Any] = []
         self._encoders = Engine(UNCACHED.replace(encoders=True)).caches
+
+    def _check_model(self) -> None:
+        """Another cell may edit the pipeline between two runs, whose results must not then be filed together."""
+        if self.model and (glance := _glance(self.pipe)) != self._glance:
+            if model_key(self.pipe) != self.model:
+                raise RuntimeError("The pipeline changed while the study was working. Start the step again.")
+            self._glance = glance
+
+    def follow(self, model: str) -> None:
+        self.model, self._glance = model, _glance(self.pipe)
 
     def sharing_engine(self, config: Config = UNCACHED) -> Engine:
         """For runs that are not timed. They all use one encoder cache, so each prompt is encoded once."""
@@ -103,6 +119,7 @@ class Runner:
     ) -> Run:
         progress.check()
         with locked(self.pipe), Hooks() as hooks, torch.no_grad():
+            self._check_model()
             # A copy has no cache attached, and keeps the run's state away from the user's pipeline.
             pipe = copy.copy(self.pipe)
             vars(pipe)["scheduler"] = copy.deepcopy(self.pipe.scheduler if scheduler is None else scheduler)
@@ -124,11 +141,17 @@ class Runner:
             kwargs: dict[str, Any] = call.arguments(pipe) | ({"output_type": output_type} if output_type else {})
             bound, before = bind(pipe, (), kwargs), engine.totals.denoiser_calls
 
+            processors = {m: m.attn_processors for m in denoisers(pipe).values() if hasattr(m, "set_attn_processor")}
+
             def work() -> Any:
                 try:
                     return engine.run(pipe, hooks, pipe, bound, start and start(kwargs["generator"]), observe)[0]
                 except BaseException as stop:
-                    pipe.maybe_free_model_hooks()  # as the end of the call would have
+                    # What the end of the call would have done. PAG pipelines swap attention processors for a call.
+                    pipe.maybe_free_model_hooks()
+                    for model, own in processors.items():
+                        if model.attn_processors != own:
+                            model.set_attn_processor(dict(own))
                     if not isinstance(stop, Enough):
                         raise
 

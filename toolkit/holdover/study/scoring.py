@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from holdover.caches.hooks import locked
 from holdover.caches.keys import chain, content, digest
 from holdover.config import Config
 from holdover.runtime import Engine
@@ -142,5 +143,10 @@ class Scorer:
             )
             return known(call)
 
-        records = self._references.each([reference.call for reference in references], label, known, work)
+        try:
+            records = self._references.each([reference.call for reference in references], label, known, work)
+        finally:
+            if engine is not None:
+                with locked(self._references.runner.pipe):
+                    engine.close()  # it may have offloaded weights
         return [Result(reference, **record) for reference, record in zip(references, records, strict=True)]

@@ -108,7 +108,8 @@ class Study:
                     "The model, scheduler, device or numerical settings changed, so references are computed afresh."
                 )
                 progress.current().warn(change)
-            self._runner.model, self._ready, self._trials = model, {}, {}
+            self._ready, self._trials = {}, {}
+        self._runner.follow(model)
         if len(self._ready) == len(self.calls):
             return
         if self.ranks.size == 1 and not all(map(self._references.has, self.calls)):
@@ -246,7 +247,7 @@ class Study:
         return steps, search.check_steps(later) if later is not None and self.chunked else steps
 
     def _plan_name(self, counts: tuple[int, int]) -> str:
-        return f"plan-{self._runner.model}-{digest(counts, [call.key for call in self.fit_calls]).hex()}"
+        return f"plan-{self._runner.model}-{digest(counts, [call.saved_as for call in self.fit_calls]).hex()}"
 
     def has_plan(self, steps: int, later: int | None = None) -> bool:
         """Whether `fit` would return at once."""
