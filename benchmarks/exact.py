@@ -41,13 +41,13 @@ def overhead() -> None:
     """Each cached call has a new prompt or fresh caches, so it pays for every weight check and first miss."""
     demo, calls = holdover.demo()
     cases = {
-        "Demo, 50 steps": (demo, calls[0], 9),
+        "Demo, 50 steps": (demo, calls[0], 11),
         "Demo, 4 steps": (demo, {**calls[0], "num_inference_steps": 4}, 41),
-        "CIFAR-10 UNet, 10 steps": (holdover.load("google/ddpm-cifar10-32")[0], {"num_inference_steps": 10}, 21),
+        "CIFAR-10 UNet, 4 steps": (holdover.load("google/ddpm-cifar10-32")[0], {"num_inference_steps": 4}, 9),
     }
     for name in architectures.ARCHITECTURES:
         pipe, call = architectures.build(name, "cpu", torch.float32, narrow=True)
-        cases[f"Narrow {name}, 8 steps"] = (pipe, {**call, "num_inference_steps": 8}, 7)
+        cases[f"Narrow {name}, 8 steps"] = (pipe, {**call, "num_inference_steps": 8}, 5)
 
     def row(name: str, pipe: Any, call: dict[str, Any], rounds: int) -> list[str]:
         warm = copy.copy(pipe)
