@@ -191,9 +191,9 @@ class Attachment:
     def detach(self) -> None:
         """Leave the pipeline as it was and free every cached byte. The report keeps its counts."""
         with locked(self.pipe):
-            if self._boundary.handler is self:
-                self._boundary.handler = None
-            self._boundary.release(self)
+            boundary = self._boundary
+            boundary.handler = None if boundary.handler is self else boundary.handler
+            boundary.release(self)
             self._engine.close()
 
     def __enter__(self) -> Self:

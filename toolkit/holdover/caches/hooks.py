@@ -160,7 +160,7 @@ def models(pipe: Any) -> dict[str, nn.Module]:
     return {name: part for name, part in vars(pipe).items() if isinstance(part, nn.Module)}
 
 
-def denoisers(pipe: Any) -> dict[str, nn.Module]:
+def denoisers(pipe: Any) -> dict[str, Any]:
     return {name: module for name, module in models(pipe).items() if _DENOISER.fullmatch(name)}
 
 

@@ -78,6 +78,9 @@ class Call:
         text = " | ".join(map(str, prompt)) if isinstance(prompt, list | tuple) else prompt
         return f"{text} (seed {self.seed})" if text else f"seed {self.seed}"
 
+    def bound(self, pipe: Any) -> inspect.BoundArguments:
+        return bind(pipe, (), {**self.kwargs, "generator": None, "output_type": "np"})
+
     def arguments(self, pipe: Any) -> dict[str, Any]:
         generator = torch.Generator(pipe._execution_device).manual_seed(self.seed)
         return {**{name: clone(value) for name, value in self.kwargs.items()}, "generator": generator}
@@ -91,7 +94,7 @@ def run(pipe: Any, call: CallSpec | Call, **changes: Any) -> Any:
 
 def step_count(pipe: Any, call: Call) -> tuple[str, Any] | None:
     """The name and value of the argument that sets the number of steps, if one does."""
-    bound = bind(pipe, (), call.kwargs)
+    bound = call.bound(pipe)
     bound.apply_defaults()
     if any(bound.arguments.get(fixed) is not None for fixed in ("sigmas", "timesteps")):
         return None
@@ -111,7 +114,7 @@ def parse_calls(pipe: Any, specs: CallSpec | Iterable[CallSpec]) -> list[Call]:
         for name in call.kwargs.keys() - known:  # many pipelines swallow unknown arguments
             if close := difflib.get_close_matches(name, known, 1, 0.8):
                 raise TypeError(f"Call {index} has the unknown argument {name!r}. Did you mean {close[0]!r}?")
-        bind(pipe, (), {**call.kwargs, "generator": None, "output_type": "np"})
+        call.bound(pipe)
         if first.setdefault(call.key, index) != index:
             raise ValueError(f"Calls {first[call.key]} and {index} are the same. Give them different seeds.")
     return calls

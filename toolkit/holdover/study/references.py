@@ -11,7 +11,7 @@ from torch import Tensor
 
 from holdover.caches.exact import random_state
 from holdover.caches.policies import FixedMask
-from holdover.runtime import Engine, bind, conditions
+from holdover.runtime import Engine, conditions
 from holdover.study import progress
 from holdover.study.calls import Call
 from holdover.study.metrics import pixels
@@ -109,7 +109,7 @@ class References:
             "steps": total,
             "size": output.size,
             "trajectories": trajectories,
-            "conditions": conditions(pipe, bind(pipe, (), call.kwargs)),
+            "conditions": conditions(pipe, call.bound(pipe)),
             "notes": notes,
         }
         return self.vault.put(self._name(call), record, {**tensors, "output": torch.from_numpy(output)})
