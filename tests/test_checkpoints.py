@@ -60,7 +60,9 @@ def test_the_demo_follows_its_prompt_and_a_plan_from_two_chunks_serves_five(monk
     assert -10 * np.log10(np.square(output - plain).mean()) > 30
 
 
-@pytest.mark.parametrize("saved", [b"a cat\na dog", b"\xef\xbb\xbfa cat\r\n\r\n a dog \r\n", b"\n\na cat\ra dog\r"])
+@pytest.mark.parametrize(
+    "saved", [b"a\xc2\xa0cat\na dog", b"\xef\xbb\xbfa cat\r\n\r\n a dog \r\n", b"\n\na cat\ra dog\r"]
+)
 def test_prompts_as_editors_save_them(saved, tmp_path):
     (tmp_path / "p.txt").write_bytes(saved)
     assert checkpoints.read_prompts(tmp_path / "p.txt") == ["a cat", "a dog"]

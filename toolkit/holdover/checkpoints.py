@@ -48,7 +48,7 @@ def read_prompts(path: PathLike) -> list[str]:
         or text.lstrip().startswith(("{\\rtf", '{"', '["', "[{", "{\n", "[\n", "<?xml", "<!", "%PDF"))
     ):
         raise ValueError(f"{path} is not a prompt file. Expected {expected}.")
-    prompts = [line.strip() for line in text.split("\n") if line.strip()]
+    prompts = [" ".join(line.split()) for line in text.split("\n") if line.strip()]  # also no-break spaces
     if not prompts:
         raise ValueError(f"{path} holds no prompts. Expected {expected}.")
     return prompts
