@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from holdover import BlockChain, Media
+from holdover.caches import keys
 from holdover.caches.keys import KnownTensors, Unkeyable, checksums, digest
 from holdover.caches.store import Store
 from holdover.caches.values import clone, nbytes
@@ -51,6 +52,33 @@ def test_a_checksum_sees_any_small_change(seed):
     for portable in (True, False):
         assert len(set(checksums(variants, portable))) == len(variants)
         assert checksums([weight.clone()], portable) == checksums([weight], portable)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.data.add_(1),
+        lambda weight: weight.data[3].copy_(torch.ones(200)),
+        lambda weight: weight.detach().numpy().fill(2),
+        lambda weight: torch.mm(torch.ones(100, 1), torch.ones(1, 200), out=weight.data),
+    ],
+)
+def test_a_sealed_weight_is_read_again_only_after_a_write(write, inference, monkeypatch):
+    source = torch.randn(100, 200)
+    weight = torch.nn.Parameter(keys.sealed_copy(source, source.device))
+    before, summary, read = checksums([source], portable=True), keys._summary, []
+    monkeypatch.setattr(keys, "_summary", lambda each: read.append(each) or summary(each))
+    with torch.inference_mode(inference):
+        assert torch.equal(weight, source) and checksums([weight.data], portable=True) == before and not read
+        assert checksums([weight.data[1:]], portable=True) != before
+        write(weight)
+        assert before != checksums([weight.data], portable=True) == checksums([weight.data.clone()], portable=True)
+
+
+def test_a_portable_checksum_stays_what_saved_files_hold():
+    weights = [torch.arange(size, dtype=torch.float32) for size in (0, 5, 9000)]
+    assert digest(checksums(weights, portable=True)).hex() == "059a4b5706120e7056b2da1b9ca484b2"
 
 
 def test_a_reused_address_and_an_edit_are_not_mistaken():

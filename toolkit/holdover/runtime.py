@@ -122,9 +122,7 @@ class Engine:
             scope.doubt()  # takes effect at the next lookup, which is after the callback
             return stepper.around_callback(callback, args, kwargs)
 
-        extra = [call.arguments.get(p.name, {}) for p in call.signature.parameters.values() if p.kind is p.VAR_KEYWORD]
-        for arguments in (call.arguments, *extra):  # the older `callback` often arrives through **kwargs
-            hooks.around_callbacks(arguments, around_callback)
+        hooks.around_callbacks(call, around_callback)
         try:
             return hooks.run(forward, call)
         finally:

@@ -24,7 +24,7 @@ class Encoders(Budgeted):
 
 def model_key(scope: Scope, name: str, model: nn.Module, device: torch.device) -> bytes:
     """The key of a whole encoder. Raises `Unkeyable` with the reason if it has none."""
-    if reason := (GRADIENTS if torch.is_grad_enabled() else offload_obstacle(model)):
+    if reason := (GRADIENTS if torch.is_grad_enabled() else offload_obstacle(model.modules())):
         raise Unkeyable(reason)
     weights = scope.whole(name, model)
     if name not in (keys := weights.keys(device)):

@@ -14,7 +14,7 @@ from holdover.caches.keys import KnownTensors
 from holdover.caches.policies import Settings
 from holdover.caches.store import Eviction, Store
 from holdover.caches.values import clone, nbytes
-from holdover.caches.weights import Weights, is_offloaded_whole
+from holdover.caches.weights import Weights, is_compiled, is_offloaded_whole, is_stock, offload_obstacle
 
 MIB, GIB = 2**20, 2**30
 GRADIENTS = "gradients are enabled"
@@ -63,12 +63,20 @@ class Scope:
     step: Callable[[], int] = lambda: 0
     known: KnownTensors = field(default_factory=KnownTensors)
     weights: dict[Any, Weights] = field(default_factory=dict)
+    _surveys: dict[nn.Module, tuple[str | None, bool]] = field(default_factory=dict)
 
     def whole(self, name: str, model: nn.Module) -> Weights:
         """One check of an entire model, for every cache that needs it."""
         if name not in self.weights:
             self.weights[name] = Weights({name: unwrap(model)}, portable=is_offloaded_whole(model))
         return self.weights[name]
+
+    def survey(self, denoiser: nn.Module) -> tuple[str | None, bool]:
+        """Why no module inside a denoiser can be cached, if none can, and whether only library code runs there."""
+        if denoiser not in self._surveys:
+            parts = list(denoiser.modules())
+            self._surveys[denoiser] = COMPILED if is_compiled(parts) else offload_obstacle(parts), is_stock(parts)
+        return self._surveys[denoiser]
 
     def doubt(self) -> None:
         """The user's code ran, and may have changed any weight or tensor."""

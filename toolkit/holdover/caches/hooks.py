@@ -91,7 +91,7 @@ class Hooks(ExitStack):
         vars(obj)[f"{_SLOT}_copied"] = lambda: self._thread == threading.get_ident() and notify()
         self.callback(vars(obj).pop, f"{_SLOT}_copied")
 
-    def around_callbacks(self, arguments: dict[str, Any], handler: Handler) -> None:
+    def around_callbacks(self, call: inspect.BoundArguments, handler: Handler) -> None:
         """Route the user's step callbacks through `handler`. Whatever they call runs uncached."""
 
         def run(callback: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,12 +101,22 @@ class Hooks(ExitStack):
             finally:
                 self._thread = thread
 
-        for name, callback in arguments.items():
-            if name.startswith("callback") and callable(callback):
-                if hasattr(callback, "tensor_inputs"):  # pipelines read this from diffusers' callback classes
-                    self.callback(_swap(callback, "__call__", lambda forward, a, k: run(forward, *a, **k)))
-                else:
-                    arguments[name] = functools.partial(run, callback)
+        for arguments, name in callbacks(call):
+            if hasattr(arguments[name], "tensor_inputs"):  # pipelines read this from diffusers' callback classes
+                self.callback(_swap(arguments[name], "__call__", lambda forward, a, k: run(forward, *a, **k)))
+            else:
+                arguments[name] = functools.partial(run, arguments[name])
+
+
+def callbacks(call: inspect.BoundArguments) -> list[tuple[dict[str, Any], str]]:
+    """The dict and key of each step callback in a call. The older `callback` often arrives through **kwargs."""
+    extra = [call.arguments.get(p.name, {}) for p in call.signature.parameters.values() if p.kind is p.VAR_KEYWORD]
+    return [
+        (arguments, name)
+        for arguments in (call.arguments, *extra)
+        for name, value in arguments.items()
+        if name.startswith("callback") and callable(value)
+    ]
 
 
 class Boundary:

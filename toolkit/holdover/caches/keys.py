@@ -13,6 +13,7 @@ from torch import Tensor
 
 SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype)
 _ROW = 1021  # a prime, so that no regular pattern of changes lines up with the columns
+_sealed: weakref.WeakKeyDictionary[Any, dict[Any, bytes]] = weakref.WeakKeyDictionary()
 
 
 class Unkeyable(TypeError):
@@ -63,29 +64,56 @@ def chain(*keys: bytes) -> bytes:
     return xxhash.xxh3_128_digest(b"".join(keys))
 
 
+def _summary(weight: Tensor) -> list[Tensor]:
+    """The column and row sums of the raw words, and the bytes left over."""
+    raw = _bytes(weight)
+    raw = raw.clone() if raw.storage_offset() % 8 else raw
+    whole = raw.numel() // (8 * _ROW) * (8 * _ROW)
+    if not whole:
+        return [raw]
+    words = raw[:whole].view(torch.int64).view(-1, _ROW)
+    return [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), raw[whole:]]
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def sealed_copy(weight: Tensor, device: torch.device) -> Tensor:
+    """A copy whose portable checksum is remembered until it is next written to.
+
+    Torch clears a storage's copy-on-write mark at any write, even one through `.data`. That holds only where nobody
+    took the address before the mark, so it cannot serve the user's own weights.
+    """
+    copy = weight.to(device, copy=True)
+    _sealed[copy.untyped_storage()] = {_view(copy): checksums([weight], portable=True)[0]}
+    torch._lazy_clone(copy)
+    return copy
+
+
+def _under_seal(weight: Tensor) -> bytes | None:
+    known = _sealed.get(weight.untyped_storage()) if _sealed and weight.layout == torch.strided else None
+    return known.get(_view(weight)) if known and torch._C._is_cow_tensor(weight) else None  # type: ignore[attr-defined]
+
+
 def checksums(weights: Sequence[Tensor], portable: bool) -> list[bytes]:
     """A position-sensitive checksum of each tensor, taken on its own device with one wait for them all.
 
-    It hashes the row and column sums of the raw words. Unless the result must be `portable` between devices,
-    tensors on the CPU are hashed whole, which is faster there.
+    Unless the result must be `portable` between devices, tensors on the CPU are hashed whole, which is faster there.
     """
     if not portable and all(weight.is_cpu for weight in weights):
         return [content(weight) for weight in weights]
-    summaries = []
-    for weight in weights:
-        raw = _bytes(weight)
-        raw = raw.clone() if raw.storage_offset() % 8 else raw
-        whole = len(raw) // (8 * _ROW) * (8 * _ROW)
-        if whole:
-            words = raw[:whole].view(torch.int64).view(-1, _ROW)
-            raw = torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), raw[whole:]])
-        summaries.append(raw)
-    for device in {summary.device for summary in summaries} - {torch.device("cpu")}:
-        there = [at for at, summary in enumerate(summaries) if summary.device == device]
-        copied = torch.cat([summaries[at] for at in there]).cpu().split([len(summaries[at]) for at in there])
-        for at, summary in zip(there, copied, strict=True):
-            summaries[at] = summary
-    return [content(summary) for summary in summaries]
+    sums = {at: known for at, weight in enumerate(weights) if (known := _under_seal(weight))}
+    by_device: dict[torch.device, dict[int, list[Tensor]]] = {}
+    for at, weight in enumerate(weights):
+        if at not in sums:
+            by_device.setdefault(weight.device, {})[at] = _summary(weight)
+    for summaries in by_device.values():
+        unread = torch.cat([piece for pieces in summaries.values() for piece in pieces]).cpu().numpy().data
+        for at, pieces in summaries.items():
+            size = sum(piece.numel() for piece in pieces)
+            sums[at], unread = xxhash.xxh3_128_digest(unread[:size]), unread[size:]
+    return [sums[at] for at in range(len(weights))]
 
 
 @functools.cache
@@ -134,7 +162,7 @@ class KnownTensors:
 
     def key(self, tensor: Tensor) -> bytes:
         known, edits = self._seen.setdefault(tensor.untyped_storage(), {}), version(tensor)
-        view = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+        view = _view(tensor)
         key = known.get((view, edits))
         if key is None:
             origin = known.get(edits)

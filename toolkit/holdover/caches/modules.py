@@ -6,16 +6,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from holdover.caches.exact import COMPILED, GRADIENTS, MIB, Budgeted, Bytes, ExactCache, Scope
+from holdover.caches.exact import GRADIENTS, MIB, Budgeted, Bytes, ExactCache, Scope
 from holdover.caches.hooks import Forward, denoisers, unwrap
 from holdover.caches.keys import Unkeyable, chain, digest, tensor_key
 from holdover.caches.parallel import anyone
 from holdover.caches.store import Eviction
-from holdover.caches.targets import text_modules
+from holdover.caches.targets import CHAIN_ENDS, text_modules
 from holdover.caches.values import tensors
-from holdover.caches.weights import Weights, is_compiled, is_library, is_stock, offload_obstacle
+from holdover.caches.weights import Weights, is_library
 
-_LAST = (".to_v", ".norm_k")  # no cached module reads what these return
 _CARRIED = digest("an activation")
 
 
@@ -27,13 +26,13 @@ class Memo:
     ) -> None:
         self.cache, self.scope = cache, scope
         self._keys: dict[str, bytes] | None = None
-        self._stock = is_stock(denoiser)
+        self._stock = scope.survey(denoiser)[1]
         self._read = scope.known.key if self._stock else tensor_key
         # Only diffusers' own loops are known to leave the prompt alone between steps, and to count their edits.
         self._lasting = type(scope.pipe).__module__.startswith("diffusers.")
         self.weights = scope.weights[self] = Weights(modules, portable, settled=self._stock and self._lasting)
         # Code from outside the libraries may hold a collective, which no rank may skip alone.
-        self._voting = {name for name, module in modules.items() if scope.groups and not is_library(module)}
+        self._voting = {name for name, module in modules.items() if scope.groups and not is_library(module.modules())}
         scope.hooks.intercept(denoiser, self._forward)
         for name, module in modules.items():
             scope.hooks.intercept(module, functools.partial(self._module, name))
@@ -86,7 +85,7 @@ class Memo:
                 cache.note(f"{name} edits its input in place")
             if not repeatable:
                 return output
-        if type(output) is Tensor and not name.endswith(_LAST):
+        if type(output) is Tensor and not name.endswith(CHAIN_ENDS):
             self.scope.known.tag(output, key)
         return output
 
@@ -101,7 +100,7 @@ class ModuleCache(ExactCache):
     def memoize(
         self, scope: Scope, denoiser: nn.Module, modules: dict[str, nn.Module], portable: bool = False
     ) -> Memo | None:
-        if reason := (COMPILED if is_compiled(denoiser) else offload_obstacle(denoiser)):
+        if reason := scope.survey(denoiser)[0]:
             self.note(reason)
             return None
         return Memo(self, scope, denoiser, modules, portable)

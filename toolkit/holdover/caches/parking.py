@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from holdover.caches.keys import sealed_copy
 from holdover.caches.targets import weight_bytes
 
 
@@ -18,7 +19,8 @@ def _move(module: nn.Module, device: torch.device) -> None:
     with torch.inference_mode(False):
         for weight in module.parameters():
             if weight.device != device:
-                weight.data = weight.data.to(device)
+                # Sealed, or every call would read gigabytes on the host to check them.
+                weight.data = sealed_copy(weight.data, device) if device.type == "cpu" else weight.data.to(device)
 
 
 class Parking:

@@ -60,7 +60,7 @@ class PrefixCache(ExactCache):
             self.note("the pipeline has no text encoder")
         for name, encoder in encoders.items():
             try:
-                if is_compiled(encoder):
+                if is_compiled(encoder.modules()):
                     raise Unkeyable(COMPILED)
                 self._install(scope, name, encoder, find_decoder(encoder))
             except Unkeyable as reason:

@@ -30,6 +30,8 @@ TABLE = {
 }
 # Activations in front of a projection. They are computed, but pass their input's key on.
 CARRIERS = r"condition_embedder\.act_fn|.*norm\w*\.silu"
+# No cached module reads what these return.
+CHAIN_ENDS = (".to_v", ".norm_k")
 
 
 def targets(denoiser: nn.Module) -> Targets:

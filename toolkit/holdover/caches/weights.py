@@ -1,6 +1,6 @@
 """Knowing whether a module still computes the same function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ _HARMLESS = ("holdover.", "torch.utils.module_tracker", "torch.utils.flop_counte
 
 
 def _is_hooked(*tables: dict[int, Any]) -> bool:
-    return any(not getattr(hook, "__module__", "").startswith(_HARMLESS) for t in tables for hook in t.values())
+    return any(tables) and any(
+        not getattr(hook, "__module__", "").startswith(_HARMLESS) for table in tables for hook in table.values()
+    )
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -30,18 +32,18 @@ def is_offloaded_whole(module: nn.Module) -> bool:
     return type(getattr(module, "_hf_hook", None)).__name__ == "CpuOffload"
 
 
-def is_compiled(model: nn.Module) -> bool:
+def is_compiled(parts: Iterable[nn.Module]) -> bool:
     return any(
         part._compiled_call_impl is not None
         or "_orig_mod" in part._modules
         or hasattr(vars(part).get("forward"), "_torchdynamo_orig_callable")
-        for part in model.modules()
+        for part in parts
     )
 
 
-def offload_obstacle(model: nn.Module) -> str | None:
-    for part in model.modules():
-        if any("offload" in name for name in getattr(vars(part).get("_diffusers_hook"), "hooks", ())):
+def offload_obstacle(parts: Iterable[nn.Module]) -> str | None:
+    for part in parts:
+        if "_diffusers_hook" in vars(part) and any("offload" in name for name in vars(part)["_diffusers_hook"].hooks):
             return "group offload keeps the weights where they cannot be checked"
         if getattr(vars(part).get("_hf_hook"), "offload", None) is True:
             return "sequential offload keeps the weights where they cannot be checked"
@@ -62,17 +64,17 @@ def obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def is_library(model: nn.Module) -> bool:
-    """Whether the model's modules and attention processors are all classes of diffusers, torch or PEFT."""
-    parts = [each for part in model.modules() for each in (part, vars(part).get("processor", part))]
-    return all(type(part).__module__.startswith(("diffusers.", "torch.", "peft.")) for part in parts)
+def is_library(parts: Iterable[nn.Module]) -> bool:
+    """Whether the modules and their attention processors are all classes of diffusers, torch or PEFT."""
+    kinds = {type(each) for part in parts for each in (part, vars(part).get("processor", part))}
+    return all(kind.__module__.startswith(("diffusers.", "torch.", "peft.")) for kind in kinds)
 
 
-def is_stock(model: nn.Module) -> bool:
-    """Whether only library code runs inside the model. Other code might edit a tensor without leaving a trace."""
-    return is_library(model) and not any(
+def is_stock(parts: list[nn.Module]) -> bool:
+    """Whether only library code runs inside the modules. Other code might edit a tensor without leaving a trace."""
+    return is_library(parts) and not any(
         _is_hooked(part._forward_hooks, part._forward_pre_hooks) or (_is_wrapped(part) and not is_offloaded_whole(part))
-        for part in model.modules()
+        for part in parts
     )
 
 

@@ -1,6 +1,7 @@
 """What each budget would buy, found by replaying recorded lookups through the real store."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import math
@@ -86,12 +87,12 @@ def record(pipe: Any, calls: Sequence[CallSpec | Call], config: Config | None = 
     engine, runner = Engine(config.replace(**changes), profile=True, warn=False), Runner(pipe)
     traces: dict[str, list[Any]] = {name: [] for name in engine.caches}
     progress.current().begin("Recording lookups", len(calls))
-    for done, call in enumerate(calls, 1):
-        runner.run(call if isinstance(call, Call) else Call.parse(call), engine, output_type=None)
-        for name, cache in engine.caches.items():
-            traces[name].append(cache.trace)
-        progress.current().reach(done)
-    engine.close()
+    with contextlib.closing(engine):
+        for done, call in enumerate(calls, 1):
+            runner.run(call if isinstance(call, Call) else Call.parse(call), engine, output_type=None)
+            for name, cache in engine.caches.items():
+                traces[name].append(cache.trace)
+            progress.current().reach(done)
     return {
         name: Workload(traces[name], cache.eviction, [reason for reason in cache.reasons if reason != NO_ROOM])
         for name, cache in engine.caches.items()
