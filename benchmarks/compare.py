@@ -27,7 +27,7 @@ from holdover.study.metrics import frame_errors, pixels, psnr
 from holdover.study.standings import LEVELS, at_cost, at_quality, best_points
 from methods import METHODS, Method
 
-CALIBRATION, SCREENING = 8, 3
+CALIBRATION = 8
 MOST = 0.42  # of the uncached work. Dearer settings, and so those that skip nothing, are not scored
 
 
@@ -126,7 +126,7 @@ def measure(name: str, bench: Bench) -> dict[str, Any]:
             for s in method.settings()
             if "later" not in s
         }
-    screened = [bench.score(method, s, bench.calibration[:SCREENING], clock=False) for s in method.settings()]
+    screened = [bench.score(method, s, bench.calibration[: method.screening], clock=False) for s in method.settings()]
     front = best_points([point for point in screened if point["steps"] <= MOST * method.steps], "steps")
     if not front:
         return {"points": [], "why": "no setting skipped enough"}

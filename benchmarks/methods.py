@@ -23,6 +23,7 @@ class Method:
     """`enabled` turns a setting on, and yields the arguments that it adds to each call."""
 
     transformers_only = False
+    screening = 3  # calibration calls that each setting is tried on
 
     def __init__(self, pipe: Any, calibration: list[Call]) -> None:
         self.pipe, self.calibration = pipe, calibration
@@ -52,7 +53,7 @@ class Plan(Method):
         self.study = holdover.Study(pipe, calls, fit=len(calibration), progress=False)
 
     def settings(self) -> list[dict[str, Any]]:
-        counts = self.counts(0.06, 0.08, 0.1, 0.12, 0.14, 0.16, 0.2)
+        counts = self.counts(0.06, 0.08, 0.1, 0.12, 0.14, 0.16, 0.18, 0.2)
         uneven = [{"steps": count, "later": halved(count)} for count in counts] if self.study.chunked else []
         return grid(steps=counts) + uneven  # the two families that `tune` searches
 
@@ -89,10 +90,12 @@ class _Solver(diffusers.DPMSolverMultistepScheduler):
 class Multistep(Method):
     """DPM-Solver++. Helios has UniPC already, so there its order and the spacing of its steps are swept."""
 
+    screening = 8  # it is cheap, and the peer to beat
+
     def settings(self) -> list[dict[str, Any]]:
         steps = self.counts(0.06, 0.08, 0.1, 0.12, 0.16, 0.2, 0.28)
         if self.chunked:
-            return grid(steps=steps, order=[2], shift=[2, 4]) + grid(steps=steps[2:6], order=[3], shift=[4])
+            return grid(steps=steps, order=[2], shift=[2, 4, 6, 9]) + grid(steps=steps[2:6], order=[3], shift=[4, 6])
         return grid(steps=steps[2:], order=[2, 3], spacing=["leading", "linspace"])
 
     @contextlib.contextmanager

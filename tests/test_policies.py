@@ -9,7 +9,8 @@ import torch
 
 import holdover
 from holdover import FixedMask, VelocitySkip
-from holdover.study.path import choose_steps
+from holdover.study.fit import _solve
+from holdover.study.path import GROWTH, POWER, choose_steps
 from holdover.study.recording import gram
 
 
@@ -88,17 +89,31 @@ def test_the_path_is_the_shortest(seed):
     velocities = torch.randn(steps, 40, dtype=torch.float64).cumsum(0)
     latents = torch.cat([torch.randn(1, 40), velocities]).cumsum(0)
 
+    def error(before, here, after):
+        known = sorted({0, before, here})
+        terms = torch.cat([latents[known], velocities[known]]).T
+        missed = terms @ torch.linalg.pinv(terms, rtol=1e-9) @ latents[after] - latents[after]
+        return missed.norm() / latents[-1].norm()
+
     def cost(path):
-        total = 0
-        for before, here, after in zip([0, *path], path, [*path[1:], steps], strict=False):
-            known = sorted({0, before, here})
-            terms = torch.cat([latents[known], velocities[known]]).T
-            total += (terms @ torch.linalg.pinv(terms, rtol=1e-9) @ latents[after] - latents[after]).norm()
-        return float(total)
+        growth = [(GROWTH * error(step, step, steps)).exp() for step in range(steps)] + [1]
+        edges = zip([0, *path], path, [*path[1:], steps], strict=False)
+        return float(sum((error(*edge) * growth[edge[2]]) ** POWER for edge in edges))
 
     paths = [(0, *rest) for rest in itertools.combinations(range(1, steps), 3) if set(forced) <= set(rest)]
     chosen = choose_steps(gram([*latents, *velocities]), 4, forced)
     assert chosen in paths and cost(chosen) == pytest.approx(min(map(cost, paths)), rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_stray_sample_does_not_decide_a_mix(seed):
+    torch.manual_seed(seed)
+    terms = torch.randn(6, 2, 200)
+    errors = 0.5 * terms[:, 1] + 0.01 * torch.randn(6, 200)
+    errors[0] = -20 * terms[0, 1] + torch.randn(200)
+    products = torch.stack([gram([*each, error]) for each, error in zip(terms, errors, strict=True)])
+    mix = _solve(["latent0", "velocity0"], products, "latent0")
+    assert mix == pytest.approx({"latent0": 1, "velocity0": 0.5}, abs=0.01)
 
 
 def test_long_schedules_are_searched_on_a_grid():

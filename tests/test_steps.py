@@ -220,6 +220,80 @@ def test_a_plan_reads_nothing_back_and_holds_few_latents(ddim):
     assert operations and not any("local_scalar" in name or "equal" in name for name in operations)
 
 
+def watch(pipe, step, timestep, tensors):
+    return {}
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        d.EulerDiscreteScheduler,
+        d.EDMEulerScheduler,
+        d.UniPCMultistepScheduler,
+        d.DPMSolverSinglestepScheduler,
+        d.DEISMultistepScheduler,
+        d.PNDMScheduler,
+        d.KDPM2DiscreteScheduler,
+        lambda: d.DDIMScheduler(clip_sample=False),
+    ],
+)
+def test_an_idle_scheduler_changes_nothing(sd, scheduler):
+    pipe, call = sd
+    pipe.scheduler = scheduler()
+    plan = study_of(pipe, call).fit(4)
+    assert not plan.plans[0].needs_solver
+    assert same(cached(pipe, call, plan)[0], cached(pipe, call, plan, callback_on_step_end=watch)[0])
+
+
+def test_a_scheduler_idles_unless_a_callback_or_the_plan_needs_it(wan, monkeypatch):
+    study, solved = study_of(*wan), []
+    short, long, solve = study.fit(3), study.fit(6), d.UniPCMultistepScheduler.convert_model_output
+    monkeypatch.setattr(
+        d.UniPCMultistepScheduler, "convert_model_output", lambda *a, **k: solved.append(1) or solve(*a, **k)
+    )
+    for plan, changes, steps in [(short, {}, 1), (short, {"callback_on_step_end": watch}, 8), (long, {}, 8)]:
+        solved.clear()
+        cached(*wan, plan, **changes)
+        assert len(solved) == steps
+
+
+@pytest.mark.parametrize("scheduler", [d.EulerAncestralDiscreteScheduler, d.DDIMScheduler])
+def test_a_plan_keeps_a_solver_that_adds_noise_or_clips(sd, scheduler):
+    sd[0].scheduler = scheduler()
+    assert all("stepped" in mix for mix in study_of(*sd).fit(3).plans[0].mixes)
+
+
+@pytest.mark.parametrize("name", ["sd", "wan", "pixart"])
+def test_guidance_is_a_term_only_where_there_is_some(name):
+    pipe, call = zoo.build(name)
+    guided, plain = (study_of(pipe, {**call, "guidance_scale": scale}).fit(3) for scale in (5.0, 1.0))
+    assert "guidance2" in guided.plans[0].mixes[-1] and "guidance" not in str(plain.plans[0].mixes)
+    assert cached(pipe, call, guided, guidance_scale=1.0)[1].steps_computed == 3
+
+
+def test_a_hand_written_loop_gives_what_the_pipeline_does(wan):
+    pipe, call = wan
+    plan, noise = study_of(pipe, call).fit(3), torch.randn(render(pipe, call, output_type="latent").shape)
+    expected = cached(pipe, call, plan, latents=noise, output_type="latent")[0]
+    prompts = pipe.encode_prompt(call["prompt"], max_sequence_length=call["max_sequence_length"])
+
+    @torch.no_grad()
+    def loop(with_conditional):
+        pipe.scheduler.set_timesteps(8)
+        run, x = plan.start(8), noise
+        for t in pipe.scheduler.timesteps:
+            if run.computes():
+                conditional, other = (pipe.transformer(x, t[None], prompt).sample for prompt in prompts)
+            velocity = run.velocity(lambda: other + pipe.guidance_scale * (conditional - other))  # noqa: B023
+            stepped = pipe.scheduler.step(velocity, t, x).prev_sample
+            x = run.next_latent(x, stepped, conditional=conditional if with_conditional else None)
+        return x.numpy()
+
+    assert same(loop(True), expected)
+    with pytest.raises(holdover.Mismatch, match="needs its `conditional` argument"):
+        loop(False)
+
+
 def test_a_threshold_that_never_fires_is_explained(ddim):
     report = cached(*ddim, holdover.VelocitySkip(thresholds=(0.9999999,), countdowns=(1,)))[1]
     assert "did not exceed the lowest threshold" in report.notes[0]

@@ -18,13 +18,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 Forward = Callable[..., Any]
 Handler = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 _SLOT = "_holdover"
 _DENOISER = re.compile(r"unet|.*transformer(_\d+)?")
-_PROMPT = re.compile(r"encoder_hidden_states|pooled_proj|cap_feats|class_labels|context|text_")
+_PROMPT = ("encoder_hidden_states", "pooled_proj", "cap_feats", "class_labels", "context", "text_")
 _locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
 
 
@@ -212,7 +213,7 @@ def prompt_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     """The arguments of a denoiser call that carry its prompt."""
     model: Any = type(unwrap(module))
     named = [*zip(_parameters(model), args, strict=False), *kwargs.items()]
-    return [value for name, value in named if _PROMPT.match(name)]
+    return [value for name, value in named if name.startswith(_PROMPT)]
 
 
 @functools.cache
@@ -225,6 +226,20 @@ def pass_offload_turn(module: nn.Module) -> None:
     previous = getattr(getattr(module, "_hf_hook", None), "prev_module_hook", None)
     if previous is not None and next(previous.model.parameters()).device.type != "cpu":
         previous.offload()
+
+
+def can_idle(scheduler: Any) -> bool:
+    """Whether `idle` leaves all that the pipeline reads from the scheduler as a real step would."""
+    return type(scheduler).__module__.startswith("diffusers.") and getattr(scheduler, "order", None) == 1
+
+
+def idle(scheduler: Any, earlier: Any, latent: torch.Tensor) -> Any:
+    """Pass a step without its arithmetic. The result is laid out like an `earlier` one, and holds `latent`."""
+    if getattr(scheduler, "_step_index", None) is not None:
+        scheduler._step_index += 1  # `scale_model_input` reads it
+    if type(earlier) is tuple:  # as most pipelines ask for, and quicker
+        return tuple(latent if isinstance(part, torch.Tensor) else part for part in earlier)
+    return pytree.tree_map_only(torch.Tensor, lambda _: latent, earlier)
 
 
 def synchronize(device: torch.device) -> None:

@@ -13,9 +13,9 @@ from holdover.caches.policies import Mismatch, Settings, StepPolicy, Trajectory
 from holdover.caches.schedule import TOLERANCE, Schedule
 
 # "stepped" is where the scheduler got to, and a number counts computed steps back from the last.
-Term = Annotated[str, Field(pattern=r"^(stepped|first|latent0|(velocity|clean)[012])(\.blur|\.mean)?$")]
+Term = Annotated[str, Field(pattern=r"^(stepped|first|latent0|(velocity|guidance|clean)[012])(\.blur|\.mean)?$")]
 Mix = dict[Term, float]
-_FILTERED = ("latent0", "velocity0", "velocity1", "clean0")
+_FILTERED = ("latent0", "velocity0", "velocity1", "guidance0", "clean0")
 
 
 def _blur(x: Tensor) -> Tensor:
@@ -58,6 +58,11 @@ class Plan(Settings):
                 raise ValueError(f"mixes[{jump}] is empty or reaches back before the first step")
         return self
 
+    @property
+    def needs_solver(self) -> bool:
+        """Whether any mix takes a result of the scheduler's."""
+        return any(name.startswith(("stepped", "clean")) for mix in self.mixes for name in mix)
+
 
 class PlannedTrajectory(Trajectory):
     """Holds a fixed number of latents, and reads no value back from the device."""
@@ -65,18 +70,25 @@ class PlannedTrajectory(Trajectory):
     def __init__(self, policy: "FittedPlan", plan: Plan) -> None:
         super().__init__(policy, plan.steps)
         self.plan = plan
+        self.needs_solver = plan.needs_solver
         self.abandoned = False  # from then on every step is computed and none is mixed
         self._jumps = {end: jump for jump, end in enumerate([*plan.computed[1:], plan.steps])}
         self._latents: dict[str, Tensor] = {}
         self._past: deque[dict[str, Tensor]] = deque(maxlen=3)
 
-    def next_latent(self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None) -> Tensor:
+    def next_latent(
+        self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
+    ) -> Tensor:
         if self.abandoned:
             return stepped
         if self.step - 1 in self.plan.computed:
             # Models that also predict a variance put it after the velocity's channels.
             now = {"velocity": self.velocities[-1][:, : latent.shape[1]]}
-            self._past.appendleft(now if clean is None else {**now, "clean": clean.clone()})
+            if clean is not None:
+                now["clean"] = clean.clone()
+            if conditional is not None:
+                now["guidance"] = now["velocity"].float() - conditional[:, : latent.shape[1]]
+            self._past.appendleft(now)
             self._latents["latent0"] = latent.clone()
             self._latents.setdefault("first", self._latents["latent0"])
         if self.step not in self._jumps:
@@ -87,7 +99,8 @@ class PlannedTrajectory(Trajectory):
     def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
         mix = self.plan.mixes[index]
         if missing := {name.partition(".")[0] for name in mix} - terms.keys():
-            raise Mismatch(f"The plan mixes in {min(missing)}, which this loop does not give to next_latent().")
+            argument = "clean" if min(missing).startswith("clean") else "conditional"
+            raise Mismatch(f"The plan mixes in {min(missing)}, so next_latent() needs its `{argument}` argument.")
         total = torch.zeros_like(terms["stepped"], dtype=torch.float32)
         for name, weight in mix.items():
             total.add_(term(name, terms), alpha=weight)

@@ -37,6 +37,7 @@ class Trajectory:
         self.velocities: deque[Any] = deque(maxlen=policy.history)  # of the latest computed steps, oldest first
         self.cosines: dict[int, float] = {}
         self.state: dict[str, Any] = {}  # the policy's own
+        self.needs_solver = True  # whether `next_latent` reads what the solver made of a step
         self._decision: bool | None = None
 
     @property
@@ -79,8 +80,13 @@ class Trajectory:
         """One step of a hand-written loop: `compute()`, or its stand-in. It may return several streams."""
         return self.advance(compute() if self.computes() else clone(self.velocities[-1]))
 
-    def next_latent(self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None) -> Tensor:
-        """The latent to go on with, after a solver took `latent` to `stepped`. Only a plan changes it."""
+    def next_latent(
+        self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
+    ) -> Tensor:
+        """The latent to go on with, after a solver took `latent` to `stepped`. Only a plan changes it.
+
+        `clean` is the solver's clipped estimate of the result, and `conditional` the velocity before guidance.
+        """
         return stepped
 
 

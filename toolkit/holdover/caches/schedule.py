@@ -56,6 +56,11 @@ class Schedule(Settings):
             sigmas=_rounded(sigmas)[start:] if sigmas is not None and len(sigmas) == len(timesteps) + 1 else (),
         )
 
+    @property
+    def clipped(self) -> bool:
+        """Whether the scheduler limits its clean-sample estimate, which makes its steps nonlinear."""
+        return bool(self.settings.get("clip_sample") or self.settings.get("thresholding"))
+
     def compare(self, other: "Schedule") -> tuple[float, str]:
         """How far `other` is from this schedule, and the difference in words."""
         if self.scheduler != other.scheduler:

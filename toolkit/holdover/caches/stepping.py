@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from holdover.caches.hooks import Forward, Hooks, call_site, denoisers, prompt_arguments, step_models
+from holdover.caches.hooks import (
+    Forward,
+    Hooks,
+    call_site,
+    callbacks,
+    can_idle,
+    denoisers,
+    idle,
+    prompt_arguments,
+    step_models,
+)
 from holdover.caches.parallel import anyone
 from holdover.caches.plan import FittedPlan, PlannedTrajectory
 from holdover.caches.policies import FixedMask, Trajectory
@@ -41,6 +51,18 @@ class _Branch:
         )
 
 
+def _conditional(output: Any, velocity: Tensor) -> Tensor | None:
+    """One guidance branch: the first call's output or, where the branches are batched, its last rows.
+
+    Which branch it is matters little, since the guided velocity differs from each in the same direction.
+    """
+    found = tensors(output)[:1]
+    if not found or velocity.ndim < 2 or (found[0].ndim, found[0].shape[2:]) != (velocity.ndim, velocity.shape[2:]):
+        return None
+    branch = found[0][-len(velocity) :, : velocity.shape[1]]
+    return branch.to(velocity.device) if branch.shape == velocity.shape else None
+
+
 class Stepper:
     """Follows the denoisers and the scheduler through a call. Without `start` it only counts."""
 
@@ -58,7 +80,10 @@ class Stepper:
             name: call.arguments.get(name) for name in call.signature.parameters.keys() & {"denoising_end"}
         }
         self._signature = inspect.signature(pipe.scheduler.step)
-        self._clips = any(pipe.scheduler.config.get(name) for name in ("clip_sample", "thresholding"))
+        # A callback should see the latents move, and may hand the rest of the run back to the scheduler.
+        self._may_idle = can_idle(pipe.scheduler) and not callbacks(call)
+        self._lead: Any = None  # what this step's first denoiser call returned, if it was computed
+        self._stepped: Any = None  # what the scheduler last returned
         self._schedules: list[Schedule] = []
         self._timesteps: Any = None
         self._offset: int | None = None
@@ -85,6 +110,7 @@ class Stepper:
             if extra := [step for step in run.forced if step not in run.plan.computed and step < run.step]:
                 self.notes.append(f"The denoiser's inputs changed at step {extra[0]}, which the plan did not foresee.")
         self._run, self._new, self._previous, self._current = None, True, {}, {}
+        self._lead = None
 
     def _follow_scheduler(self) -> None:
         timesteps = getattr(self._scheduler, "timesteps", None)
@@ -119,6 +145,8 @@ class Stepper:
         self.calls["computed"] += counted
         output = forward(*args, **kwargs)
         branch.output = clone(output)  # the pipeline may edit it, and CUDA graphs overwrite it
+        if counted and self._lead is None:
+            self._lead = branch.output
         return output
 
     def _begin_trajectory(self, arguments: dict[str, Any]) -> None:
@@ -158,7 +186,7 @@ class Stepper:
                 self._run.force()  # the velocity came from somewhere that we do not see
             self._check_order(self._run, call.arguments["timestep"])
         run = self._run
-        self._previous, self._current = self._current, {}
+        self._previous, self._current, lead, self._lead = self._current, {}, self._lead, None
         self.steps += 1
         self.masks[-1].append("R" if run is None or run.computes() else "S")
         if run is None:
@@ -166,10 +194,13 @@ class Stepper:
             self.observe(output[0])
             return output
         call.arguments[velocity_name] = run.advance(velocity)
-        output = forward(*call.args, **call.kwargs)
+        if self._may_idle and not run.needs_solver and 1 < run.step <= run.steps:
+            output = idle(self._scheduler, self._stepped, latent)
+        else:
+            output = self._stepped = forward(*call.args, **call.kwargs)
         parts = output if isinstance(output, tuple) else output.to_tuple()
-        clean = parts[1] if self._clips and len(parts) == 2 and isinstance(parts[1], Tensor) else None
-        stepped = run.next_latent(latent, parts[0], clean)
+        clean = parts[1] if run.needs_solver and len(parts) == 2 and isinstance(parts[1], Tensor) else None
+        stepped = run.next_latent(latent, parts[0], clean, _conditional(lead, velocity))
         self.observe(stepped)
         if isinstance(output, tuple):
             return (stepped, *output[1:])

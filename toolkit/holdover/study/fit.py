@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from holdover.caches.plan import FittedPlan, Mix, Plan, PlannedTrajectory, term, term_names
 from holdover.caches.policies import Trajectory
@@ -23,7 +24,8 @@ from holdover.study.recording import gram
 from holdover.study.references import Reference, References
 from holdover.study.runner import Enough
 
-RIDGE = 1e-6
+METHOD = 2  # in the names of a study's saved plans, so that a better fit replaces them
+_REWEIGHTINGS = 5
 
 
 @dataclass
@@ -35,6 +37,7 @@ class _Group:
     steps: int
     computed: tuple[int, ...]
     products: Tensor
+    anchor: str  # the term that the fit corrects
     mixes: list[Mix] = field(default_factory=list)
 
     @property
@@ -42,7 +45,7 @@ class _Group:
         return len(self.mixes) < len(self.computed)
 
     def plan(self) -> Plan:
-        unfitted: list[Mix] = [{"stepped": 1.0}] * (len(self.computed) - len(self.mixes))
+        unfitted: list[Mix] = [{self.anchor: 1.0}] * (len(self.computed) - len(self.mixes))
         mixes = (*self.mixes, *unfitted)
         return Plan(steps=self.steps, computed=self.computed, later=self.later, mixes=mixes, schedule=self.schedule)
 
@@ -70,10 +73,12 @@ def _groups(references: References, calibration: list[Reference], counts: tuple[
     for name, each in members.items():
         first = each[0][2]
         products = torch.tensor([share[name] for share in shares if name in share], dtype=torch.float64).sum(0)
-        computed = choose_steps(
-            products, counts[first["later"]], [step for *_, trajectory in each for step in trajectory["forced"]]
-        )
-        groups[name] = group = _Group(Schedule(**first["schedule"]), first["later"], first["steps"], computed, products)
+        schedule, forced = Schedule(**first["schedule"]), [step for *_, t in each for step in t["forced"]]
+        computed = choose_steps(products, counts[first["later"]], forced, schedule.clipped)
+        # Over a long jump, a linear solver adds nothing to the other terms, and a plan without it runs faster.
+        linear = not schedule.clipped and not any(t["stochastic"] or reference.notes for reference, _, t in each)
+        anchor = "latent0" if linear and 2 * len(computed) <= first["steps"] else "stepped"
+        groups[name] = group = _Group(schedule, first["later"], first["steps"], computed, products, anchor)
         if len(computed) == group.steps:
             group.mixes = list(group.plan().mixes)
     return groups
@@ -85,15 +90,17 @@ class _Probe(PlannedTrajectory):
     def __init__(self, group: _Group, recorded: Callable[[int], Tensor], found: Callable[[list[str], Tensor], None]):
         plan = group.plan()
         super().__init__(FittedPlan(plans=(plan,)), plan)
-        self._wanted, self._done = len(group.mixes), not group.open
+        self._wanted, self._done, self._anchor = len(group.mixes), not group.open, group.anchor
         self._recorded, self._found = recorded, found
 
     def computes(self) -> bool:
         return super().computes() and (not self._done or self.step == 0 or self.step in self.forced)
 
-    def next_latent(self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None) -> Tensor:
+    def next_latent(
+        self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
+    ) -> Tensor:
         if not self._done:
-            stepped = super().next_latent(latent, stepped, clean)
+            stepped = super().next_latent(latent, stepped, clean, conditional)
         # What follows, such as a video's next chunk, starts from the recorded result.
         return self._recorded(self.step).to(stepped, copy=True) if self.step == self.steps else stepped
 
@@ -101,13 +108,17 @@ class _Probe(PlannedTrajectory):
         if index < self._wanted:
             return super().jump(index, terms)
         self._done = True
-        error = self._recorded(self.step).float() - terms["stepped"].cpu().float()
-        names = term_names(terms)
-        self._found(names, gram([*(term(name, terms) for name in names), error]))
+        error = self._recorded(self.step).float() - terms[self._anchor].cpu().float()
+        useful = {"stepped": self.needs_solver, "clean": self.plan.schedule.clipped}
+        names = term_names({name: x for name, x in terms.items() if useful.get(name.rstrip("012"), True)})
+        rows = [*(term(name, terms) for name in names), error]
+        self._found(names, torch.stack([gram(list(sample)) for sample in zip(*rows, strict=True)]))
         return terms["stepped"]
 
 
-def _probe(references: References, reference: Reference, groups: dict[str, _Group], sums: dict[str, Any]) -> None:
+def _probe(
+    references: References, reference: Reference, groups: dict[str, _Group], found_so_far: dict[str, Any]
+) -> None:
     names = list(map(_name, reference.trajectories))
     last = max((index for index, name in enumerate(names) if groups[name].open), default=None)
     indices = iter(range(len(names)))
@@ -116,7 +127,7 @@ def _probe(references: References, reference: Reference, groups: dict[str, _Grou
         index = next(indices)
 
         def found(terms: list[str], products: Tensor) -> None:
-            sums[names[index]] = (terms, products + sums.get(names[index], (terms, 0))[1])
+            found_so_far.setdefault(names[index], (terms, []))[1].extend(products.tolist())
             if index == last:
                 raise Enough
 
@@ -127,11 +138,22 @@ def _probe(references: References, reference: Reference, groups: dict[str, _Grou
         runner.run(reference.call, runner.sharing_engine(), share=True, start=lambda _: begin)
 
 
-def _solve(terms: list[str], products: Tensor) -> Mix:
-    # The fit is of a correction to the scheduler's own result, so the ridge leans towards leaving that alone.
-    weights = dict(zip(terms, regress(products[:-1, :-1], products[:-1, -1:], RIDGE)[:, 0].tolist(), strict=True))
-    weights["stepped"] += 1
-    return {name: float(f"{weight:.9g}") for name, weight in weights.items()}
+def _solve(terms: list[str], products: Tensor, anchor: str) -> Mix:
+    """The mix with the best mean PSNR, given each sample's products of the terms and the anchor's error.
+
+    That is least squares with each sample weighted by the inverse of its own error, so a sample that went to
+    another picture, or has a higher guidance scale, does not decide for the rest.
+    """
+    shares = torch.ones(len(products), dtype=products.dtype)
+    for _ in range(1 + _REWEIGHTINGS):
+        pooled = torch.tensordot(shares / shares.sum(), products, 1)
+        correction = regress(pooled[:-1, :-1], pooled[:-1, -1:])[:, 0]
+        residual = pad(correction, (0, 1), value=-1)
+        errors = (products @ residual @ residual).clamp_min(1e-30)
+        shares = 1 / (errors + errors.median() / 100)
+    weights = dict(zip(terms, correction.tolist(), strict=True))
+    weights[anchor] += 1
+    return {name: float(f"{weight:.9g}") for name, weight in weights.items() if weight}
 
 
 def fit_plan(references: References, calibration: list[Reference], counts: tuple[int, int]) -> FittedPlan:
@@ -141,21 +163,21 @@ def fit_plan(references: References, calibration: list[Reference], counts: tuple
     progress.current().begin(f"Fitting a {counts[0]}-step plan", passes * len(mine))
 
     def one_pass(number: int) -> dict[str, Any]:
-        sums: dict[str, Any] = {}
+        found: dict[str, Any] = {}
         for done, reference in enumerate(mine, 1):
-            _probe(references, reference, groups, sums)
+            _probe(references, reference, groups, found)
             progress.current().reach(number * len(mine) + done)
-        return {name: (terms, products.tolist()) for name, (terms, products) in sums.items()}
+        return found
 
     for number in range(passes):
         shares = references.ranks.gather(functools.partial(one_pass, number))
         for name, group in groups.items():
             if group.open:
                 found = [share[name] for share in shares if name in share]
-                products = torch.tensor([each for _, each in found], dtype=torch.float64).sum(0)
+                products = torch.tensor([sample for _, each in found for sample in each], dtype=torch.float64)
                 if not found or not products.isfinite().all():
                     raise ValueError("A plan cannot be fitted: a callback edits the latents, or they are not finite.")
-                group.mixes.append(_solve(found[0][0], products))
+                group.mixes.append(_solve(found[0][0], products, group.anchor))
     return _finish(groups, calibration)
 
 
@@ -167,7 +189,7 @@ def draft_plan(references: References, calibration: list[Reference], counts: tup
             past = group.computed[: jump + 1][::-1][:3]
             rows = {"latent0": past[0], "first": 0} | {f"velocity{n}": group.steps + 1 + s for n, s in enumerate(past)}
             at = torch.tensor(list(rows.values()))
-            weights = regress(group.products[at[:, None], at], group.products[at, end, None], RIDGE)
+            weights = regress(group.products[at[:, None], at], group.products[at, end, None])
             group.mixes.append(dict(zip(rows, weights[:, 0].tolist(), strict=True)))
     return _finish(groups, calibration)
 

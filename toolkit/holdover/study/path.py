@@ -7,22 +7,27 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 MAX_CANDIDATES = 128  # the search is cubic in them
+RIDGE = 1e-6
+# An error grows more the less of the picture is decided, and one long jump does more harm than two short ones.
+# Both were chosen on four small models. See docs/benchmarks.md.
+GROWTH, POWER = 3, 4
 
 
-def regress(products: Tensor, targets: Tensor, ridge: float) -> Tensor:
+def regress(products: Tensor, targets: Tensor) -> Tensor:
     """Least-squares weights from normal equations, with a ridge relative to each term's own size. Batched."""
     scale = products.diagonal(dim1=-2, dim2=-1).clamp_min(1e-30).sqrt()[..., None]
     eye = torch.eye(products.shape[-1], dtype=products.dtype)
-    return torch.linalg.solve(products / scale / scale.mT + ridge * eye, targets / scale) / scale
+    return torch.linalg.solve(products / scale / scale.mT + RIDGE * eye, targets / scale) / scale
 
 
-def choose_steps(products: Tensor, count: int, forced: Sequence[int] = ()) -> tuple[int, ...]:
+def choose_steps(products: Tensor, count: int, forced: Sequence[int] = (), clipped: bool = False) -> tuple[int, ...]:
     """The shortest path of `count` computed steps that takes in step 0 and the `forced` ones.
 
     Its nodes are pairs of successive computed steps. An edge costs the error of predicting the next computed
-    step's latent from the latents and velocities at that pair and at step 0.
+    step's latent from the latents and velocities at that pair and at step 0, weighted by how far it will grow.
     """
     steps, needed = len(products) // 2, {0, *forced}
     spread = min(steps, max(MAX_CANDIDATES, count))
@@ -33,10 +38,13 @@ def choose_steps(products: Tensor, count: int, forced: Sequence[int] = ()) -> tu
     at, ends = torch.tensor(nodes), torch.tensor([*nodes, steps])
     previous, current = torch.meshgrid(at, at, indexing="ij")
     latents = torch.stack([previous, current, torch.zeros_like(current)], -1)
-    terms = torch.cat([latents, latents + steps + 1], -1)
+    # The latent after a step holds its clipped clean estimate, which the plan will have as a term.
+    terms = torch.cat([latents, latents + steps + 1, *([latents + 1] if clipped else [])], -1)
     targets = products[terms[..., None], ends]
-    explained = (regress(products[terms[..., None], terms[..., None, :]], targets, 1e-9) * targets).sum(-2)
-    cost = (products[ends, ends] - explained).clamp_min(0).sqrt()  # by previous, current and next step
+    explained = (regress(products[terms[..., None], terms[..., None, :]], targets) * targets).sum(-2)
+    error = ((products[ends, ends] - explained).clamp_min(0) / products[steps, steps].clamp_min(1e-30)).sqrt()
+    undecided = pad(error[..., -1].diagonal(), (0, 1))  # the share of the result that each step leaves open
+    cost = (error * (GROWTH * undecided).exp()) ** POWER  # by previous, current and next step
     limit = torch.tensor([min(step for step in [*needed, steps] if step > node) for node in nodes])
     cost[:, (ends <= at[:, None]) | (ends > limit[:, None])] = torch.inf
 

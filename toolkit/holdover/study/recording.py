@@ -32,7 +32,9 @@ class _Recorded(Trajectory):
         self.history: list[Tensor] = []
         self._generator, self._states = generator, set[bytes]()
 
-    def next_latent(self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None) -> Tensor:
+    def next_latent(
+        self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
+    ) -> Tensor:
         def keep() -> None:
             self.latents += [
                 x.to("cpu", copy=True).contiguous() for x in ([stepped] if self.latents else [latent, stepped])

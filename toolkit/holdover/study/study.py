@@ -23,7 +23,7 @@ from holdover.runtime import model_name
 from holdover.study import progress, search
 from holdover.study.budgets import Workload, record
 from holdover.study.calls import CallSpec, parse_calls, split, step_count
-from holdover.study.fit import draft_plan, fit_plan
+from holdover.study.fit import METHOD, draft_plan, fit_plan
 from holdover.study.metrics import SSIM, Metric
 from holdover.study.ranks import Ranks
 from holdover.study.references import Reference, References
@@ -247,7 +247,7 @@ class Study:
         return steps, search.check_steps(later) if later is not None and self.chunked else steps
 
     def _plan_name(self, counts: tuple[int, int]) -> str:
-        return f"plan-{self._runner.model}-{digest(counts, [call.saved_as for call in self.fit_calls]).hex()}"
+        return f"plan-{self._runner.model}-{digest(METHOD, counts, [call.saved_as for call in self.fit_calls]).hex()}"
 
     def has_plan(self, steps: int, later: int | None = None) -> bool:
         """Whether `fit` would return at once."""
