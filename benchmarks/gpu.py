@@ -4,15 +4,15 @@ Random weights give timings only. With --small it runs narrow models, on the CPU
 """
 
 import argparse
-import contextlib
 import functools
 import gc
+import statistics
 import subprocess
 import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,38 @@ import torch
 import transformers
 
 import holdover
-from common import machine, race, table
+from common import machine, table
 from holdover import architectures
 from holdover.caches.exact import timed
 from holdover.caches.hooks import Hooks, denoisers
 from holdover.caches.plan import Plan
 from holdover.caches.schedule import Schedule
+from holdover.caches.targets import projection_modules, weight_bytes
 from holdover.runtime import Engine, bind
 from holdover.study.runner import UNCACHED
 from prefix import encode_only, layerwise, prompts
 
-STEPS, COMPUTED = 8, (0, 4)
+PERIOD = 4  # a plan computes every fourth step
+# Steps, and other changes to the call. One Sana image leaves an H100 waiting for Python, and eight do not.
+CASES: dict[str, dict[str, Any]] = {
+    "Qwen-Image": {"num_inference_steps": 16},
+    "Sana 600M": {"num_inference_steps": 20},
+    "Sana 600M, 8 images": {"num_inference_steps": 20, "num_images_per_prompt": 8},
+    "Wan 1.3B": {"num_inference_steps": 20},
+    "Flux": {"num_inference_steps": 20},
+    "Helios 14B": {"num_inference_steps": 8},
+}
+HEADER = [
+    "Model",
+    "Plan over its steps' share",
+    "Compiled",
+    "Plan over as many uncached steps",
+    "Host waits: the plan's, the pipeline's",
+    "Bit-identical",
+    "Time with Config()",
+    "With offload_weights",
+    "Peak GB: uncached, Config(), offload_weights",
+]
 
 
 def timing_plan(pipe: Any, call: dict[str, Any]) -> holdover.FittedPlan:
@@ -39,85 +60,97 @@ def timing_plan(pipe: Any, call: dict[str, Any]) -> holdover.FittedPlan:
 
     def start(schedule: Schedule, later: bool) -> holdover.Trajectory:
         schedules.append(schedule)
-        return holdover.FixedMask.even(1, STEPS).start(STEPS)
+        return holdover.FixedMask.even(1, len(schedule.timesteps)).start(len(schedule.timesteps))
 
     with Hooks() as hooks:
         Engine(UNCACHED).run(pipe, hooks, pipe, bind(pipe, (), {k: v for k, v in call.items() if k != "seed"}), start)
-    mix: Any = {"stepped": 1.0, "first": 0.01, "latent0": -0.01, "velocity0": 0.01}
-    plan = Plan(
-        steps=len(schedules[0].timesteps), computed=COMPUTED, mixes=(mix,) * len(COMPUTED), schedule=schedules[0]
-    )
+    terms = [
+        f"{name}{view}" for name in ("first", "latent0", "velocity0", "guidance0") for view in ("", ".blur", ".mean")
+    ]
+    mix, steps = dict.fromkeys(terms, 0.01) | {"latent0": 0.9}, len(schedules[0].timesteps)
+    computed = tuple(range(0, steps, PERIOD))
+    plan = Plan(steps=steps, computed=computed, mixes=(mix,) * len(computed), schedule=schedules[0])
     return holdover.FittedPlan(plans=(plan,))
 
 
-@contextlib.contextmanager
-def counting_waits(device: torch.device) -> Iterator[list[Any]]:
-    """Collects a warning for each time that the host waits for the GPU."""
+def host_waits(run: Callable[[], Any]) -> str:
+    """How often Holdover's code made the host wait for the GPU, and how often any other code did."""
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always" if device.type == "cuda" else "ignore")
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("warn")
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
         try:
-            yield caught
-        finally:
-            if device.type == "cuda":
-                torch.cuda.set_sync_debug_mode("default")
-
-
-def measure(name: str, model: str | None, device: torch.device, small: bool, compiled: bool) -> list[str]:
-    cuda = device.type == "cuda"
-    if model is None:
-        pipe, call = architectures.build(name, device, torch.bfloat16 if cuda else torch.float32, narrow=small)
-    else:
-        pipe, (call, *_) = holdover.load(model, device=str(device), output_type="latent")
-    call = {**call, "num_inference_steps": STEPS, "seed": 0}
-    run = functools.partial(holdover.run, pipe, call)
-    plan = UNCACHED.replace(steps=timing_plan(pipe, call))
-    outputs: dict[str, Any] = {}
-    peaks: dict[str, float] = {}
-
-    def under(config: holdover.Config) -> None:
-        with holdover.attach(pipe, config):
             run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    places = [Path(each.filename) for each in caught if "called a synchronizing" in str(each.message)]
+    ours = sum(place.is_relative_to(Path(holdover.__file__).parent) for place in places)
+    return f"{ours}, {len(places) - ours}"
 
-    def once(label: str) -> float:
-        if cuda:
-            torch.cuda.reset_peak_memory_stats()
-        output, seconds = timed(run, device)
-        outputs[label], peaks[label] = (
-            torch.as_tensor(output[0]),
-            torch.cuda.max_memory_allocated() / 1e9 if cuda else 0,
-        )
-        return seconds
 
-    with counting_waits(device) as own:  # also the warm-up
-        holdover.run(pipe, call, num_inference_steps=len(COMPUTED))
-    plain = once("plain")
-    with counting_waits(device) as waits:
-        under(plan)
-    share = len(COMPUTED) / STEPS
-    eager = timed(functools.partial(under, plan), device)[1] / plain / share
-    with holdover.attach(pipe, holdover.Config(projections={"offload_weights": True})):
-        once("first")
-        exact = once("exact") / plain
-    same = all(torch.equal(outputs["plain"], outputs[label]) for label in ("first", "exact"))
+def worth_offloading(pipe: Any) -> bool:
+    models = denoisers(pipe).values()
+    projections = sum(weight_bytes(part) for model in models for part in projection_modules(model).values())
+    return projections > 0.1 * sum(map(weight_bytes, models))
+
+
+def measure(pipe: Any, call: dict[str, Any], device: torch.device, compiled: bool) -> list[str]:
+    cuda = device.type == "cuda"
+    plan = timing_plan(pipe, call)  # also the warm-up
+    count, share = plan.counts[0], plan.counts[0] / plan.plans[0].steps
+    run = functools.partial(holdover.run, pipe, call)
+    outputs: list[torch.Tensor] = []
+    peaks: list[str] = []
+
+    def seconds(work: Callable[[], Any] = run) -> float:
+        """The median of as many runs as fill two seconds on a GPU."""
+        times: list[float] = []
+        while not times or (cuda and sum(times) < 2):
+            times.append(timed(work, device)[1])
+        return statistics.median(times)
+
+    def keep() -> None:
+        outputs.append(torch.as_tensor(run()[0]).cpu())
+
+    def seconds_and_peak() -> float:
+        if not cuda:
+            return seconds(keep)
+        torch.cuda.reset_peak_memory_stats()
+        taken = seconds(keep)
+        peaks.append(f"{torch.cuda.max_memory_allocated() / 1e9:.1f}")
+        return taken
+
+    plain, fewer = seconds_and_peak(), seconds(functools.partial(run, num_inference_steps=count))
+    with holdover.attach(pipe, UNCACHED.replace(steps=plan)):
+        waits, planned = host_waits(run) if cuda else "-", seconds()
+    exact = []
+    # Offloading is timed only where the projections are a real share of the weights.
+    for offload in (False, True) if worth_offloading(pipe) else (False,):
+        with holdover.attach(pipe, holdover.Config(projections={"offload_weights": offload})):
+            keep()  # fills the caches
+            exact.append(f"{seconds_and_peak() / plain:.3f}")
     ratio = "-"
     if compiled:
         for denoiser in denoisers(pipe).values():
             compile_ = denoiser.compile_repeated_blocks if denoiser._repeated_blocks else denoiser.compile
             compile_(backend="inductor" if cuda else "eager")
-        times = race({"plain": run, "plan": functools.partial(under, plan)}, 1, device)
-        ratio = f"{times['plan'] / times['plain'] / share:.3f}"
-    memory = f"{peaks['plain']:.1f}, {peaks['exact']:.1f}" if cuda else "-"
-    return [
-        name,
-        f"{eager:.3f}",
-        ratio,
-        f"{len(waits)} ({len(own)})" if cuda else "-",
-        str(same),
-        f"{exact:.3f}",
-        memory,
-    ]
+        run(num_inference_steps=2)
+        full = seconds()
+        with holdover.attach(pipe, UNCACHED.replace(steps=plan)):
+            run()  # hooking a model that is compiled whole compiles it once more
+            ratio = f"{seconds() / full / share:.3f}"
+    same = all(torch.equal(outputs[0], output) for output in outputs)
+    times = [f"{planned / plain / share:.3f}", ratio, f"{planned / fewer:.3f}"]
+    return [*times, waits, str(same), *[*exact, "-"][:2], ", ".join(peaks) or "-"]
+
+
+def build(name: str, args: argparse.Namespace, device: torch.device) -> tuple[Any, dict[str, Any]]:
+    if args.model:
+        pipe, (call, *_) = holdover.load(args.model, device=str(device), output_type="latent")
+    else:
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        pipe, call = architectures.build(name.partition(",")[0], device, dtype, narrow=args.small)
+    steps = {"num_inference_steps": 8} if args.small or args.model else {}
+    return pipe, {**call, **CASES.get(name, {}), **steps, "seed": 0}
 
 
 def loading(device: torch.device, small: bool) -> None:
@@ -148,26 +181,25 @@ def main() -> int:
 
     def rows() -> Iterator[list[str]]:
         nonlocal failed
-        names = [args.model] if args.model else ["Qwen-Image", "Sana 600M", "Wan 1.3B", "Flux", "Helios 14B"]
+        names = [args.model] if args.model else [name for name in CASES if not (args.small and "," in name)]
         for done, name in enumerate(names):
             left = args.minutes * 60 - (time.monotonic() - began)
-            if left < 45:
-                yield [name, "out of time", *["-"] * 5]
+            if left < 60:
+                yield [name, "out of time"]
                 continue
             # Compiling is the first thing to go when time is short.
-            compiled = left > 45 * (len(names) - done) + 45
+            compiled = left > 40 * (len(names) - done) + 60 and "," not in name
             try:
-                row = measure(name, args.model, device, args.small, compiled)
+                row = [name, *measure(*build(name, args, device), device, compiled)]
             except Exception:  # such as running out of memory, which should not cost the other rows
                 traceback.print_exc()
-                row = [name, "failed", *["-"] * 5]
-            failed = failed or row[4] != "True"
+                row = [name, "failed"]
+            failed = failed or "True" not in row
             yield row
             gc.collect()
             torch.cuda.empty_cache()
 
-    header = ["Plan's time over its steps' share", "Compiled", f"Host waits (uncached at {len(COMPUTED)} steps)"]
-    table(["Model", *header, "Bit-identical", "Time with exact caches", "Peak GB without, with"], rows())
+    table(HEADER, rows())
     return int(failed)
 
 

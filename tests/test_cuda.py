@@ -8,7 +8,7 @@ import torch
 import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, cached, render, same, study_of
-from holdover.caches.keys import checksums
+from holdover.caches import keys
 from test_prefix import check, encoding, prefix, prompts
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -31,7 +31,7 @@ def test_exact_caches_are_bit_identical(name, dtype):
 
 def test_a_checksum_is_the_same_on_both_devices():
     weight = torch.randn(300, 301).bfloat16()
-    assert checksums([weight], portable=True) == checksums([weight.cuda()], portable=True)
+    assert keys.checksums([weight], portable=True) == keys.checksums([weight.cuda()], portable=True)
 
 
 def test_a_study_reproduces_under_model_offload():
@@ -75,6 +75,26 @@ def test_projection_weights_leave_the_gpu_and_come_back():
         assert all(access.hits for access in cache.trace("projections"))
         shorter = render(pipe, call, num_inference_steps=5)
     assert weight.is_cuda and same(shorter, render(pipe, call, num_inference_steps=5))
+
+
+def test_offloaded_weights_are_read_again_only_after_a_write(monkeypatch):
+    pipe, call = on_gpu("qwen_image")
+    weight, summary, read = pipe.transformer.transformer_blocks[0].img_mod[1].weight, keys._summary, []
+    monkeypatch.setattr(keys, "_summary", lambda each: read.append(each.device.type) or summary(each))
+    with holdover.attach(pipe, holdover.Config(projections={"min_weight_bytes": 0, "offload_weights": True})):
+        before = render(pipe, call)
+        assert same(render(pipe, call), before) and weight.is_cpu and "cpu" not in read
+        weight.data.mul_(2)
+        after = render(pipe, call)
+    assert not same(after, before) and same(after, render(pipe, call))
+
+
+@pytest.mark.parametrize("name", ["helios", "sana", "flux", "qwen_image", "wan", "sd"])
+def test_a_plan_is_fitted_and_reproduced_in_bfloat16(name):
+    pipe, call = on_gpu(name, torch.bfloat16)
+    trial = study_of(pipe, call).tune(steps=3)
+    output, report = cached(pipe, call, trial.config, seed=1)
+    assert report.steps_skipped and same((output * 255).round().ravel(), trial.samples[0].output.ravel())
 
 
 @pytest.mark.parametrize("tier", ["host", "disk"])

@@ -275,10 +275,10 @@ def test_a_hand_written_loop_gives_what_the_pipeline_does(wan):
     pipe, call = wan
     plan, noise = study_of(pipe, call).fit(3), torch.randn(render(pipe, call, output_type="latent").shape)
     expected = cached(pipe, call, plan, latents=noise, output_type="latent")[0]
-    prompts = pipe.encode_prompt(call["prompt"], max_sequence_length=call["max_sequence_length"])
 
     @torch.no_grad()
     def loop(with_conditional):
+        prompts = pipe.encode_prompt(call["prompt"], max_sequence_length=call["max_sequence_length"])
         pipe.scheduler.set_timesteps(8)
         run, x = plan.start(8), noise
         for t in pipe.scheduler.timesteps:
