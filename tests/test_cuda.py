@@ -105,3 +105,9 @@ def test_blocks_load_on_a_side_stream(tier, tmp_path):
         for ending in ([5], [6, 7]):
             check(pipe, {k: v.cuda() if torch.is_tensor(v) else v for k, v in prompts(ending).items()})
     assert cache.report().caches["prefix"].extra["hits_by_tier"] == {tier: 5}
+
+
+def test_the_demo_can_be_offloaded():
+    pipe, calls = holdover.load("demo", offload=True, num_inference_steps=4)
+    assert pipe.transformer.device.type == "cpu" and pipe._execution_device.type == "cuda"
+    assert same(cached(pipe, calls[0], EVERYTHING)[0], render(pipe, calls[0]))

@@ -263,6 +263,32 @@ def test_a_plan_keeps_a_solver_that_adds_noise_or_clips(sd, scheduler):
     assert all("stepped" in mix for mix in study_of(*sd).fit(3).plans[0].mixes)
 
 
+def test_a_plan_keeps_the_solver_where_the_pipeline_edits_the_latents_between_steps():
+    assert study_of(*zoo.build("sd_inpaint")).fit(3).plans[0].needs_solver
+
+
+@pytest.mark.parametrize(("steps", "draft"), [(2, False), (8, True)])
+def test_a_pipeline_that_decodes_the_clean_estimate_keeps_its_solver(sd, steps, draft):
+    parts = {"scheduler": d.LCMScheduler(), "unet": zoo.unet(time_cond_proj_dim=8).eval()}
+    pipe = d.LatentConsistencyModelPipeline(**sd[0].components | parts, requires_safety_checker=False)
+    call = {**sd[1], "num_inference_steps": steps}
+    study = study_of(pipe, call)
+    plan = study.fit(steps // 2, draft=draft)
+    assert study.references[0].trajectories[0]["stochastic"]
+    assert same(cached(pipe, call, plan)[0], cached(pipe, call, plan, callback_on_step_end=watch)[0])
+
+
+def test_distilled_helios():
+    pipe, call = zoo.build("helios_pyramid")
+    pipe.scheduler = d.HeliosDMDScheduler(stages=2, stage_range=[0, 0.5, 1], gamma=0.33)
+    pipe.register_to_config(is_distilled=True)
+    call["guidance_scale"] = 1.0
+    assert same(cached(pipe, call, Config())[0], render(pipe, call))
+    trial = study_of(pipe, call).tune(steps=3)
+    output, report = cached(pipe, call, trial.config, seed=1)
+    assert report.steps_skipped and same((output[0] * 255).round(), trial.samples[0].output)
+
+
 @pytest.mark.parametrize("name", ["sd", "wan", "pixart"])
 def test_guidance_is_a_term_only_where_there_is_some(name):
     pipe, call = zoo.build(name)

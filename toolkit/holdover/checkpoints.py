@@ -25,28 +25,15 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "FluxPipeline": {"height": 1024, "width": 1024, "num_inference_steps": 28, "guidance_scale": 3.5},
     "QwenImagePipeline": {"height": 1024, "width": 1024, "num_inference_steps": 50, "negative_prompt": " "},
 }
+_OTHER_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".rtf", ".ipynb", ".html")
+_OTHER_BEGINNINGS = ("{\\rtf", '{"', '["', "[{", "{\n", "[\n", "<?xml", "<!", "%PDF")
 
 
 def read_prompts(path: PathLike) -> list[str]:
     """One prompt a line. Blank lines, a byte-order mark and any kind of line ending are fine."""
     expected = "plain text with one prompt a line"
     text = read_text(path, expected)
-    structured = Path(path).suffix.lower() in (
-        ".json",
-        ".jsonl",
-        ".csv",
-        ".tsv",
-        ".yaml",
-        ".yml",
-        ".rtf",
-        ".ipynb",
-        ".html",
-    )
-    if (
-        structured
-        or "\0" in text
-        or text.lstrip().startswith(("{\\rtf", '{"', '["', "[{", "{\n", "[\n", "<?xml", "<!", "%PDF"))
-    ):
+    if Path(path).suffix.lower() in _OTHER_SUFFIXES or "\0" in text or text.lstrip().startswith(_OTHER_BEGINNINGS):
         raise ValueError(f"{path} is not a prompt file. Expected {expected}.")
     prompts = [" ".join(line.split()) for line in text.split("\n") if line.strip()]  # also no-break spaces
     if not prompts:
@@ -84,14 +71,13 @@ def load(
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or accelerator.type != kind:
             raise ValueError(f"The device {device!r} is not available to this build of torch.")
+    best = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if model == "demo":
         pipe, calls = demo()
-        pipe.to(device or "cpu", dtype)
+        _place(pipe.to(dtype=dtype or torch.float32), best if device or offload else torch.device("cpu"), offload)
         settings = {name: value for name, value in calls[0].items() if name not in ("prompt", "seed")}
     else:
-        pipe = _from_checkpoint(
-            model, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")), dtype, offload
-        )
+        pipe = _place(_from_checkpoint(model, best, dtype), best, offload)
         settings = ARGUMENTS.get(type(pipe).__name__, {})
         if "prompt" in inspect.signature(pipe.__call__).parameters:
             stock = read_prompts(str(files("holdover.data") / "prompts.txt"))
@@ -105,14 +91,12 @@ def load(
     return pipe, [{**settings, **call, **arguments} for call in calls]
 
 
-def _from_checkpoint(model: PathLike, device: torch.device, dtype: torch.dtype | None, offload: bool) -> Any:
+def _from_checkpoint(model: PathLike, device: torch.device, dtype: torch.dtype | None) -> Any:
     folder = Path(model).expanduser()
     if not folder.is_dir() and (folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model))):
         raise FileNotFoundError(
             f'{model} is not "demo", a diffusers folder or a hub name such as google/ddpm-cifar10-32.'
         )
-    if device.type == "cuda" and device.index is None:  # offloading would take it for the first GPU
-        device = torch.device("cuda", torch.cuda.current_device())
     name = str(folder if folder.is_dir() else model)
     index = DiffusionPipeline.load_config(name)
     unconditional = index["_class_name"] in ("DDPMPipeline", "DDIMPipeline")
@@ -123,6 +107,12 @@ def _from_checkpoint(model: PathLike, device: torch.device, dtype: torch.dtype |
         name, dtype={"default": dtype, "vae": torch.float32} if wan_vae else dtype, use_safetensors=True
     )
     pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def _place(pipe: Any, device: torch.device, offload: bool) -> Any:
+    if device.type == "cuda" and device.index is None:  # offloading would take it for the first GPU
+        device = torch.device("cuda", torch.cuda.current_device())
     if offload:
         pipe.enable_model_cpu_offload(device=device)
         return pipe

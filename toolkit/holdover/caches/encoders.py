@@ -22,7 +22,7 @@ class Encoders(Budgeted):
     budget: Bytes = 256 * MIB
 
 
-def model_key(scope: Scope, name: str, model: nn.Module, device: torch.device) -> bytes:
+def encoder_key(scope: Scope, name: str, model: nn.Module, device: torch.device) -> bytes:
     """The key of a whole encoder. Raises `Unkeyable` with the reason if it has none."""
     if reason := (GRADIENTS if torch.is_grad_enabled() else offload_obstacle(model.modules())):
         raise Unkeyable(reason)
@@ -50,7 +50,7 @@ class EncoderCache(ExactCache):
     def _encode(self, scope: Scope, name: str, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         device = next((tensor.device for tensor in tensors((args, kwargs))), torch.device("cpu"))
         try:
-            key: bytes | None = digest(digest(args, kwargs), str(device), model_key(scope, name, model, device))
+            key: bytes | None = digest(digest(args, kwargs), str(device), encoder_key(scope, name, model, device))
         except Unkeyable as reason:
             self.note(f"{name}: {reason}")
             key = None

@@ -52,6 +52,11 @@ class Access(NamedTuple):
     seconds: float  # likewise
 
 
+class Survey(NamedTuple):
+    obstacle: str | None  # why no module inside the denoiser can be cached
+    stock: bool  # only library code runs there
+
+
 @dataclass
 class Scope:
     """What the exact caches share during one pipeline call."""
@@ -63,7 +68,7 @@ class Scope:
     step: Callable[[], int] = lambda: 0
     known: KnownTensors = field(default_factory=KnownTensors)
     weights: dict[Any, Weights] = field(default_factory=dict)
-    _surveys: dict[nn.Module, tuple[str | None, bool]] = field(default_factory=dict)
+    _surveys: dict[nn.Module, Survey] = field(default_factory=dict)
 
     def whole(self, name: str, model: nn.Module) -> Weights:
         """One check of an entire model, for every cache that needs it."""
@@ -71,11 +76,12 @@ class Scope:
             self.weights[name] = Weights({name: unwrap(model)}, portable=is_offloaded_whole(model))
         return self.weights[name]
 
-    def survey(self, denoiser: nn.Module) -> tuple[str | None, bool]:
-        """Why no module inside a denoiser can be cached, if none can, and whether only library code runs there."""
+    def survey(self, denoiser: nn.Module) -> Survey:
         if denoiser not in self._surveys:
             parts = list(denoiser.modules())
-            self._surveys[denoiser] = COMPILED if is_compiled(parts) else offload_obstacle(parts), is_stock(parts)
+            self._surveys[denoiser] = Survey(
+                COMPILED if is_compiled(parts) else offload_obstacle(parts), is_stock(parts)
+            )
         return self._surveys[denoiser]
 
     def doubt(self) -> None:

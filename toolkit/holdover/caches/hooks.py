@@ -230,7 +230,9 @@ def pass_offload_turn(module: nn.Module) -> None:
 
 def can_idle(scheduler: Any) -> bool:
     """Whether `idle` leaves all that the pipeline reads from the scheduler as a real step would."""
-    return type(scheduler).__module__.startswith("diffusers.") and getattr(scheduler, "order", None) == 1
+    kind = type(scheduler)
+    decoded = kind.__name__ in ("LCMScheduler", "SCMScheduler")  # their pipelines decode the second result
+    return kind.__module__.startswith("diffusers.") and getattr(scheduler, "order", None) == 1 and not decoded
 
 
 def idle(scheduler: Any, earlier: Any, latent: torch.Tensor) -> Any:

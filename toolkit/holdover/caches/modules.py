@@ -26,7 +26,7 @@ class Memo:
     ) -> None:
         self.cache, self.scope = cache, scope
         self._keys: dict[str, bytes] | None = None
-        self._stock = scope.survey(denoiser)[1]
+        self._stock = scope.survey(denoiser).stock
         self._read = scope.known.key if self._stock else tensor_key
         # Only diffusers' own loops are known to leave the prompt alone between steps, and to count their edits.
         self._lasting = type(scope.pipe).__module__.startswith("diffusers.")
@@ -100,7 +100,7 @@ class ModuleCache(ExactCache):
     def memoize(
         self, scope: Scope, denoiser: nn.Module, modules: dict[str, nn.Module], portable: bool = False
     ) -> Memo | None:
-        if reason := scope.survey(denoiser)[0]:
+        if reason := scope.survey(denoiser).obstacle:
             self.note(reason)
             return None
         return Memo(self, scope, denoiser, modules, portable)

@@ -12,7 +12,7 @@ from torch import Tensor
 from holdover.caches.blocks import BlockChain
 from holdover.caches.causal import find_decoder, named_inputs, resume, tokens_and_media
 from holdover.caches.disk import Disk
-from holdover.caches.encoders import model_key
+from holdover.caches.encoders import encoder_key
 from holdover.caches.exact import COMPILED, GIB, MIB, Access, Budgeted, Bytes, ExactCache, Scope, random_state, timed
 from holdover.caches.hooks import Forward, models
 from holdover.caches.keys import Unkeyable, digest
@@ -84,7 +84,7 @@ class PrefixCache(ExactCache):
                 if ids is None or ids.shape != inputs.get("inputs_embeds", ids).shape[:2]:
                     raise Unkeyable("the call has no token ids to match")
                 every_layer = bool(inputs.get("output_hidden_states", decoder.config.output_hidden_states))
-                model = digest(model_key(scope, name, encoder, ids.device), every_layer)
+                model = digest(encoder_key(scope, name, encoder, ids.device), every_layer)
             except Unkeyable as reason:
                 self.note(f"{name}: {reason}")
             else:

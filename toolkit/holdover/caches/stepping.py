@@ -194,13 +194,15 @@ class Stepper:
             self.observe(output[0])
             return output
         call.arguments[velocity_name] = run.advance(velocity)
+        conditional = _conditional(lead, velocity) if isinstance(run, PlannedTrajectory) else None
         if self._may_idle and not run.needs_solver and 1 < run.step <= run.steps:
-            output = idle(self._scheduler, self._stepped, latent)
-        else:
-            output = self._stepped = forward(*call.args, **call.kwargs)
+            stepped = run.next_latent(latent, latent, None, conditional)
+            self.observe(stepped)
+            return idle(self._scheduler, self._stepped, stepped)
+        output = self._stepped = forward(*call.args, **call.kwargs)
         parts = output if isinstance(output, tuple) else output.to_tuple()
         clean = parts[1] if run.needs_solver and len(parts) == 2 and isinstance(parts[1], Tensor) else None
-        stepped = run.next_latent(latent, parts[0], clean, _conditional(lead, velocity))
+        stepped = run.next_latent(latent, parts[0], clean, conditional)
         self.observe(stepped)
         if isinstance(output, tuple):
             return (stepped, *output[1:])

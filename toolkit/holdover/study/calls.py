@@ -34,6 +34,10 @@ def _form(value: Any) -> Any:
     return repr(getattr(value, "shape", None) or getattr(value, "size", None) or _stand_in(value))
 
 
+def _content(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _stand_in(value) for name, value in kwargs.items() if name not in ("output_type", "return_dict")}
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     kwargs: dict[str, Any]
@@ -49,7 +53,7 @@ class Call:
             raise ValueError('A call is run many times, so it takes a "seed" and not a "generator".')
         seed = kwargs.pop("seed", None)
         if seed is None:
-            content = digest({k: _stand_in(v) for k, v in kwargs.items() if k not in ("output_type", "return_dict")})
+            content = digest(_content(kwargs))
             repeats = Counter() if repeats is None else repeats
             seed = int.from_bytes(content[:3]) + repeats[content]
             repeats[content] += 1
@@ -59,8 +63,7 @@ class Call:
 
     @functools.cached_property
     def key(self) -> str:
-        given = {name: _stand_in(v) for name, v in self.kwargs.items() if name not in ("output_type", "return_dict")}
-        return digest(given, self.seed).hex()[:16]
+        return digest(_content(self.kwargs), self.seed).hex()[:16]
 
     @functools.cached_property
     def saved_as(self) -> str:

@@ -19,7 +19,7 @@ from holdover.caches.plan import FittedPlan, Mix, Plan, PlannedTrajectory, term,
 from holdover.caches.policies import Trajectory
 from holdover.caches.schedule import Schedule
 from holdover.study import progress
-from holdover.study.path import choose_steps, regress
+from holdover.study.path import choose_steps, is_linear, regress
 from holdover.study.recording import gram
 from holdover.study.references import Reference, References
 from holdover.study.runner import Enough
@@ -76,7 +76,7 @@ def _groups(references: References, calibration: list[Reference], counts: tuple[
         schedule, forced = Schedule(**first["schedule"]), [step for *_, t in each for step in t["forced"]]
         computed = choose_steps(products, counts[first["later"]], forced, schedule.clipped)
         # Over a long jump, a linear solver adds nothing to the other terms, and a plan without it runs faster.
-        linear = not schedule.clipped and not any(t["stochastic"] or reference.notes for reference, _, t in each)
+        linear = not schedule.clipped and is_linear(products)
         anchor = "latent0" if linear and 2 * len(computed) <= first["steps"] else "stepped"
         groups[name] = group = _Group(schedule, first["later"], first["steps"], computed, products, anchor)
         if len(computed) == group.steps:
@@ -109,8 +109,8 @@ class _Probe(PlannedTrajectory):
             return super().jump(index, terms)
         self._done = True
         error = self._recorded(self.step).float() - terms[self._anchor].cpu().float()
-        useful = {"stepped": self.needs_solver, "clean": self.plan.schedule.clipped}
-        names = term_names({name: x for name, x in terms.items() if useful.get(name.rstrip("012"), True)})
+        unwanted = () if self.plan.schedule.clipped else "clean" if self.needs_solver else "stepped"
+        names = [name for name in term_names(terms) if not name.startswith(unwanted)]
         rows = [*(term(name, terms) for name in names), error]
         self._found(names, torch.stack([gram(list(sample)) for sample in zip(*rows, strict=True)]))
         return terms["stepped"]
@@ -175,8 +175,10 @@ def fit_plan(references: References, calibration: list[Reference], counts: tuple
             if group.open:
                 found = [share[name] for share in shares if name in share]
                 products = torch.tensor([sample for _, each in found for sample in each], dtype=torch.float64)
-                if not found or not products.isfinite().all():
-                    raise ValueError("A plan cannot be fitted: a callback edits the latents, or they are not finite.")
+                if not found:
+                    raise ValueError("A plan cannot be fitted: a callback edits the latents or stops the run.")
+                if not products.isfinite().all():
+                    raise ValueError("A plan cannot be fitted: the latents are not finite. Try another dtype.")
                 group.mixes.append(_solve(found[0][0], products, group.anchor))
     return _finish(groups, calibration)
 

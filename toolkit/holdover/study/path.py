@@ -16,11 +16,23 @@ RIDGE = 1e-6
 GROWTH, POWER = 3, 4
 
 
-def regress(products: Tensor, targets: Tensor) -> Tensor:
+def regress(products: Tensor, targets: Tensor, ridge: float = RIDGE) -> Tensor:
     """Least-squares weights from normal equations, with a ridge relative to each term's own size. Batched."""
     scale = products.diagonal(dim1=-2, dim2=-1).clamp_min(1e-30).sqrt()[..., None]
     eye = torch.eye(products.shape[-1], dtype=products.dtype)
-    return torch.linalg.solve(products / scale / scale.mT + RIDGE * eye, targets / scale) / scale
+    return torch.linalg.solve(products / scale / scale.mT + ridge * eye, targets / scale) / scale
+
+
+def is_linear(products: Tensor) -> bool:
+    """Whether the result is a mix of the first latent and the velocities, to within 0.3%.
+
+    It is not where the solver adds noise, or the pipeline treats part of the latent apart, as inpainting does.
+    """
+    steps = len(products) // 2
+    terms = torch.tensor([0, *range(steps + 1, len(products))])
+    target = products[terms, steps, None]
+    explained = (regress(products[terms[:, None], terms], target, 1e-11) * target).sum()
+    return bool(explained >= (1 - 0.003**2) * products[steps, steps])
 
 
 def choose_steps(products: Tensor, count: int, forced: Sequence[int] = (), clipped: bool = False) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ class _Recorded(Trajectory):
         self.schedule, self.later, self.seconds = schedule, later, 0.0
         self.latents: list[Tensor] = []
         self.history: list[Tensor] = []
-        self._generator, self._states = generator, set[bytes]()
+        self._generator, self._states = generator, {generator.get_state().numpy().tobytes()}
 
     def next_latent(
         self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None

@@ -69,9 +69,8 @@ def _switches(pipe: Any) -> list[Any]:
     ]
     options = {name: value for name, value in pipe.config.items() if name[0] != "_" and isinstance(value, SCALARS)}
     scheduler = {name: str(value) for name, value in pipe.scheduler.config.items() if name[0] != "_"}
-    shift = str(
-        vars(pipe.scheduler).get("_shift", pipe.scheduler.config.get("shift"))
-    )  # `set_shift` leaves the config alone
+    # `set_shift` leaves the config alone.
+    shift = str(vars(pipe.scheduler).get("_shift", pipe.scheduler.config.get("shift")))
     return [type(pipe).__name__, options, adapters, type(pipe.scheduler).__name__, scheduler, shift]
 
 

@@ -62,6 +62,10 @@ class Result:
         return self.scores[name]
 
 
+def _result_name(setting: Setting, reference: Reference, timed: bool) -> str:
+    return f"result-{setting.key}-{timed:d}-{reference.name}"
+
+
 class Scorer:
     def __init__(self, references: References, metrics: dict[str, Metric]) -> None:
         self._references, self._metrics = references, metrics
@@ -120,7 +124,7 @@ class Scorer:
         }
 
     def saved(self, setting: Setting, reference: Reference, timed: bool) -> Any:
-        return reference.vault.record(f"result-{setting.key}-{timed:d}-{reference.name}")
+        return reference.vault.record(_result_name(setting, reference, timed))
 
     def results(self, setting: Setting, references: list[Reference], timed: bool, label: str) -> list[Result]:
         by_call = {reference.call.key: reference for reference in references}
@@ -138,9 +142,7 @@ class Scorer:
 
         def work(call: Call, reach: Callable[[float], None]) -> Any:
             reference = by_call[call.key]
-            reference.vault.put(
-                f"result-{setting.key}-{timed:d}-{reference.name}", self._run(setting, engine, reference, reach)
-            )
+            reference.vault.put(_result_name(setting, reference, timed), self._run(setting, engine, reference, reach))
             return known(call)
 
         try:

@@ -50,9 +50,11 @@ class Target(NamedTuple):
     def best(self, trials: list[Trial]) -> Trial:
         """Of the trials that meet the target, the best on the other axis. Failing any, the nearest."""
         met = [trial for trial in trials if self.met(trial)]
-        if bool(met) == (self.psnr is not None):
-            return min(met or trials, key=lambda trial: (trial.denoiser_calls, -trial.psnr))
-        return max(met or trials, key=lambda trial: (trial.psnr, -trial.denoiser_calls))
+        cheapest = min(met or trials, key=lambda trial: (trial.denoiser_calls, -trial.psnr))
+        finest = max(met or trials, key=lambda trial: (trial.psnr, -trial.denoiser_calls))
+        if self.psnr is not None:
+            return cheapest if met else finest
+        return finest if met else cheapest
 
     def shortfall(self, best: Trial) -> str:
         wanted = f"a mean of {self.psnr:g} dB" if self.psnr else f"{self.steps} steps"
@@ -114,5 +116,6 @@ def velocity_candidates(
     # Of the settings that nothing cheaper beats, start a little below the target: held-out calls may score higher.
     best, floor = -math.inf, min((psnr or 0) - 3, max(trial.psnr for trial in tried.values()))
     for policy in sorted(tried, key=lambda p: (tried[p].steps, -tried[p].psnr)):
-        if tried[policy].psnr > best and (best := tried[policy].psnr) >= floor:
+        if tried[policy].psnr > best and tried[policy].psnr >= floor:
             yield policy
+        best = max(best, tried[policy].psnr)

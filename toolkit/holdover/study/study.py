@@ -263,7 +263,7 @@ class Study:
 
         A `draft` is instant and rougher.
         """
-        search.check_steps(steps)
+        search.check_steps(steps)  # before the references are run
         with self.working():
             counts = self._counts(steps, later)
             calibration = [self._ready[call.key] for call in self.fit_calls]
@@ -306,7 +306,9 @@ class Study:
             try:
                 if policy is VelocitySkip:
                     candidates = search.velocity_candidates(calibrating, self.cosines, self.steps, target)
-                    any(target.met(held_out(candidate)) for candidate in candidates)
+                    for candidate in candidates:
+                        if target.met(held_out(candidate)):
+                            break
                 elif psnr is not None:
                     search.cheapest_plan(lambda *counts: held_out(self.fit(*counts)), psnr, self.steps, self.chunked)
                 else:
