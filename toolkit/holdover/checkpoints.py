@@ -74,7 +74,7 @@ def load(
     best = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if model == "demo":
         pipe, calls = demo()
-        _place(pipe.to(dtype=dtype or torch.float32), best if device or offload else torch.device("cpu"), offload)
+        _place(pipe.to(dtype=dtype), best if device or offload else torch.device("cpu"), offload)
         settings = {name: value for name, value in calls[0].items() if name not in ("prompt", "seed")}
     else:
         pipe = _place(_from_checkpoint(model, best, dtype), best, offload)
