@@ -122,6 +122,18 @@ def test_tuning_thresholds_only(wan, target):
     assert trial.reached and trial.steps < 8 and trial.config.to_vllm_omni()["cache_backend"] == "step_cache"
 
 
+def test_an_estimate_counts_only_the_solver_steps_taken(wan):
+    study = study_of(*wan).prepare()
+    reference = study.references[1]
+    assert 0 < reference.solver_seconds < reference.seconds - reference.denoiser_seconds
+    for trial, solver_steps in [
+        (study.evaluate(study.fit(4), timed=False), 1),
+        (study.fewer_steps(4, timed=False), 4),
+        (study.evaluate(FixedMask.even(4, 8), timed=False), 8),
+    ]:
+        assert trial.seconds == pytest.approx(reference.estimate(8, solver_steps)[0])
+
+
 def test_metrics_are_per_sample_and_on_demand(wan):
     shapes = []
 

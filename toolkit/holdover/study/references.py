@@ -34,6 +34,7 @@ class Reference:
     trajectories: list[dict[str, Any]]
     conditions: dict[str, Any]
     notes: list[str]
+    solver_seconds: float = 0.0
 
     def tensor(self, part: str) -> Tensor:
         return self.vault.tensor(self.name, part)
@@ -41,9 +42,11 @@ class Reference:
     def output(self) -> np.ndarray:
         return self.tensor("output").numpy()
 
-    def estimate(self, denoiser_calls: float) -> float:
-        """The seconds that this call would take with that many denoiser calls."""
-        return self.seconds - self.denoiser_seconds * (1 - denoiser_calls / max(1, self.denoiser_calls))
+    def estimate(self, denoiser_calls: float, solver_steps: float) -> tuple[float, float]:
+        """The seconds that this call would take with that much work, and the denoiser's part of them."""
+        denoiser = self.denoiser_seconds * denoiser_calls / max(1, self.denoiser_calls)
+        solver = self.solver_seconds * solver_steps / max(1, self.steps)
+        return self.seconds - self.denoiser_seconds - self.solver_seconds + denoiser + solver, denoiser
 
 
 class References:
@@ -106,6 +109,7 @@ class References:
             "seconds": run.seconds - recording.seconds,
             "denoiser_seconds": run.denoiser_seconds,
             "denoiser_calls": run.denoiser_calls,
+            "solver_seconds": run.solver_seconds,
             "steps": total,
             "size": output.size,
             "trajectories": trajectories,

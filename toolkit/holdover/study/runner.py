@@ -35,6 +35,8 @@ class Run:
     seconds: float
     denoiser_seconds: float
     denoiser_calls: int
+    solver_seconds: float
+    solver_steps: int  # that the scheduler really took
     report: Report
 
 
@@ -53,6 +55,16 @@ class _Stopwatch:
         else:
             synchronize(self._device)
             self._marks.append(time.perf_counter())
+
+    def time(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        self.mark()
+        output = forward(*args, **kwargs)
+        self.mark()
+        return output
+
+    @property
+    def count(self) -> int:
+        return len(self._marks) // 2
 
     def total(self) -> float:
         pairs = zip(self._marks[::2], self._marks[1::2], strict=False)
@@ -125,17 +137,15 @@ class Runner:
             pipe = copy.copy(self.pipe)
             vars(pipe)["scheduler"] = copy.deepcopy(self.pipe.scheduler if scheduler is None else scheduler)
             pipe.set_progress_bar_config(disable=True)
-            watch = _Stopwatch(pipe._execution_device)
+            device = pipe._execution_device
+            watch, solver = _Stopwatch(device), _Stopwatch(device)
+            hooks.intercept(pipe.scheduler, solver.time, "step")
 
             def denoise(name: str, forward: Forward, args: Any, kwargs: Any) -> Any:
                 progress.check()
-                watch.mark()
                 if share and self._work is not None:
-                    output = self._work.call((self.model, name), forward, args, kwargs)
-                else:
-                    output = forward(*args, **kwargs)
-                watch.mark()
-                return output
+                    return watch.time(self._work.call, ((self.model, name), forward, args, kwargs), {})
+                return watch.time(forward, args, kwargs)
 
             for module, name in {module: name for name, module in step_models(pipe).items()}.items():
                 hooks.intercept(module, functools.partial(denoise, name))
@@ -156,5 +166,6 @@ class Runner:
                     if not isinstance(stop, Enough):
                         raise
 
-            output, seconds = timed(work, pipe._execution_device)
-        return Run(output, seconds, watch.total(), engine.totals.denoiser_calls - before, engine.report())
+            output, seconds = timed(work, device)
+        calls = engine.totals.denoiser_calls - before
+        return Run(output, seconds, watch.total(), calls, solver.total(), solver.count, engine.report())

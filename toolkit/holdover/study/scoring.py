@@ -111,12 +111,12 @@ class Scorer:
         kept = self._endings[ending] if run.output is None else self.keep(reference, run.output)
         if not timed:
             self._endings[ending] = kept
-        seconds = run.seconds if timed else reference.estimate(run.denoiser_calls)
-        rest = reference.seconds - reference.denoiser_seconds
+        estimate = reference.estimate(run.denoiser_calls, run.solver_steps)
+        seconds, in_denoiser = (run.seconds, run.denoiser_seconds) if timed else estimate
         return {
             **kept,
             "seconds": seconds,
-            "denoiser_seconds": run.denoiser_seconds if timed else seconds - rest,
+            "denoiser_seconds": in_denoiser,
             "denoiser_calls": run.denoiser_calls,
             "masks": run.report.masks,
             "cosines": run.report.cosines,

@@ -157,7 +157,7 @@ class Study:
 
     def _cost(self) -> str:
         first = next(iter(self._ready.values()))
-        quarter = first.estimate(first.denoiser_calls / 4)
+        quarter = first.estimate(first.denoiser_calls / 4, first.steps)[0]
         each, all_, trial = map(
             markup.duration, (first.seconds, first.seconds * len(self.calls), quarter * len(self.calls))
         )
