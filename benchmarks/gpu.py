@@ -64,9 +64,7 @@ def timing_plan(pipe: Any, call: dict[str, Any]) -> holdover.FittedPlan:
 
     with Hooks() as hooks:
         Engine(UNCACHED).run(pipe, hooks, pipe, bind(pipe, (), {k: v for k, v in call.items() if k != "seed"}), start)
-    terms = [
-        f"{name}{view}" for name in ("first", "latent0", "velocity0", "guidance0") for view in ("", ".blur", ".mean")
-    ]
+    terms = [f"{name}{view}" for name in ("first", "latent0", "velocity0") for view in ("", ".blur", ".mean")]
     mix, steps = dict.fromkeys(terms, 0.01) | {"latent0": 0.9}, len(schedules[0].timesteps)
     computed = tuple(range(0, steps, PERIOD))
     plan = Plan(steps=steps, computed=computed, mixes=(mix,) * len(computed), schedule=schedules[0])

@@ -263,6 +263,20 @@ def test_a_plan_keeps_a_solver_that_adds_noise_or_clips(sd, scheduler):
     assert all("stepped" in mix for mix in study_of(*sd).fit(3).plans[0].mixes)
 
 
+def test_a_plan_leaves_the_generator_where_faint_noise_would(sd):
+    pipe, call = sd
+    pipe.scheduler = d.DDIMScheduler(clip_sample=False)
+    call["eta"], states = 1e-4, []
+    for config in (Config(), Config(steps=study_of(pipe, call).fit(3))):
+        with holdover.attach(pipe, config):
+            pipe(
+                **{k: v for k, v in call.items() if k != "seed"},
+                generator=(generator := torch.Generator().manual_seed(0)),
+            )
+        states.append(generator.get_state())
+    assert torch.equal(*states)
+
+
 def test_a_plan_keeps_the_solver_where_the_pipeline_edits_the_latents_between_steps():
     assert study_of(*zoo.build("sd_inpaint")).fit(3).plans[0].needs_solver
 

@@ -76,7 +76,8 @@ def _groups(references: References, calibration: list[Reference], counts: tuple[
         schedule, forced = Schedule(**first["schedule"]), [step for *_, t in each for step in t["forced"]]
         computed = choose_steps(products, counts[first["later"]], forced, schedule.clipped)
         # Over a long jump, a linear solver adds nothing to the other terms, and a plan without it runs faster.
-        linear = not schedule.clipped and is_linear(products)
+        # One that draws noise, however faint, must keep stepping, or whatever is drawn next would differ.
+        linear = not (schedule.clipped or any(t["stochastic"] for *_, t in each)) and is_linear(products)
         anchor = "latent0" if linear and 2 * len(computed) <= first["steps"] else "stepped"
         groups[name] = group = _Group(schedule, first["later"], first["steps"], computed, products, anchor)
         if len(computed) == group.steps:
