@@ -32,7 +32,7 @@ from holdover.study.runner import UNCACHED
 from prefix import encode_only, layerwise, prompts
 
 PERIOD = 4  # a plan computes every fourth step
-# Steps, and other changes to the call. One Sana image leaves an H100 waiting for Python, and eight do not.
+# Steps, and other changes to the call.
 CASES: dict[str, dict[str, Any]] = {
     "Qwen-Image": {"num_inference_steps": 16},
     "Sana 600M": {"num_inference_steps": 20},
