@@ -94,7 +94,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def test_version_1_files_open_whole():
-    text = Path(__file__).with_name("config-v1.json").read_text(encoding="utf-8")
+    text = Path(__file__).with_name("saved").joinpath("config-v1.json").read_text(encoding="utf-8")
     assert json.loads(Config.from_json(text).to_json()) == json.loads(text)
 
 

@@ -1,0 +1,89 @@
+"""Files that format version 1 saved open whole."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import holdover
+from conftest import EVERYTHING, cached, count_calls, render, same
+from saved import make
+
+TESTS = Path(__file__).parent
+KEPT = TESTS / "saved/v1"
+COMMIT = "06e1eb9"
+
+
+def made_on_such_a_machine():
+    facts = json.loads((KEPT / "facts.json").read_text())
+    alike = (facts["torch"], facts["cpu"]) == (torch.__version__, torch.backends.cpu.get_cpu_capability())
+    return alike and same(render(*make.pipeline()), load_file(KEPT / "outputs.safetensors")["uncached"].numpy())
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    """Keys cover the machine and torch's version, so elsewhere the old code saves the files again."""
+    if made_on_such_a_machine():
+        return KEPT
+    folder = tmp_path_factory.mktemp("v1")
+    if not shutil.which("git") or subprocess.call(
+        ["git", "archive", "-o", folder / "old.tar", COMMIT], cwd=TESTS.parent
+    ):
+        pytest.skip("the saved files come from another kind of machine, and there is no git history to make them from")
+    shutil.unpack_archive(folder / "old.tar", folder)
+    paths = [str(folder / "toolkit"), str(folder / "tests")]
+    code = f"import runpy, sys; sys.path[:0] = {paths!r}; runpy.run_path({make.__file__!r}, run_name='__main__')"
+    subprocess.run([sys.executable, "-c", code, folder / "v1"], check=True)
+    return folder / "v1"
+
+
+@pytest.fixture
+def v1(originals, tmp_path):
+    return Path(shutil.copytree(originals, tmp_path / "v1"))
+
+
+@pytest.mark.parametrize("path", [TESTS / "saved/config-v1.json", KEPT / "plan.json", KEPT / "one-frame.json"])
+def test_a_config_keeps_every_field(path):
+    assert json.loads(holdover.Config.load(path).to_json()) == json.loads(path.read_text())
+
+
+def test_a_plan_gives_the_same_picture(v1):
+    output, report = cached(*make.pipeline(), holdover.Config.load(v1 / "plan.json"))
+    assert same(output, load_file(v1 / "outputs.safetensors")["planned"].numpy())
+    assert report.steps_skipped == 5 and not report.notes
+
+
+def test_a_study_keeps_its_references_plans_and_trials(v1):
+    pipe, call = make.pipeline()
+    ran = count_calls(pipe.transformer)
+    study = make.study(pipe, call, v1 / "study").prepare()
+    assert {trial.label: trial.scores() for trial in study.trials} == json.loads((v1 / "facts.json").read_text())[
+        "trials"
+    ]
+    assert study.has_plan(3)
+    assert study.tune(steps=3).config.steps.plans == holdover.Config.load(v1 / "plan.json").steps.plans
+    assert all(0.5 < trial.ssim < 1 for trial in study.trials)
+    assert len(ran) < 8  # less than one of its three references
+
+
+def test_a_projection_table_hits(v1):
+    pipe, call = make.pipeline()
+    with holdover.attach(pipe, EVERYTHING) as cache:
+        cache.load_projections(v1 / "table.safetensors")
+        output = render(pipe, call)
+    report = cache.report().caches["projections"]
+    assert (report.hits, report.misses, report.reasons) == (8, 0, [])
+    assert same(output, render(pipe, call))
+
+
+def test_prefix_blocks_hit(v1):
+    pipe, call = make.pipeline()
+    output, report = cached(pipe, call, holdover.Config(prefix={**make.PREFIX, "disk": str(v1 / "prefix")}))
+    assert report.caches["prefix"].extra["hits_by_tier"] == {"disk": 2}
+    assert np.allclose(output, render(pipe, call), atol=1e-4)
