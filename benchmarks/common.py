@@ -9,8 +9,8 @@ import diffusers
 import torch
 import transformers
 
-from holdover.caches.exact import timed
-from holdover.caches.keys import hardware
+from holdover.exact.cache import timed
+from holdover.exact.keys import hardware
 
 diffusers.logging.set_verbosity_error()
 diffusers.logging.disable_progress_bar()

@@ -21,7 +21,7 @@ import torch
 
 import holdover
 from common import machine, table
-from holdover.caches.exact import timed
+from holdover.exact.cache import timed
 from holdover.files import replacing, write_text
 from holdover.study.metrics import frame_errors, pixels, psnr
 from holdover.study.standings import LEVELS, at_cost, at_quality, best_points

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import holdover
 from common import race, run_parts, table
 from holdover import architectures
-from holdover.caches.keys import digest
-from holdover.caches.store import Store
-from holdover.caches.targets import text_modules
+from holdover.exact.keys import digest
+from holdover.exact.store import Store
+from holdover.pipeline.targets import text_modules
 
 
 def repeated_work() -> None:

@@ -22,12 +22,12 @@ import transformers
 import holdover
 from common import machine, table
 from holdover import architectures
-from holdover.caches.exact import timed
-from holdover.caches.hooks import Hooks, denoisers
-from holdover.caches.plan import Plan
-from holdover.caches.schedule import Schedule
-from holdover.caches.targets import projection_modules, weight_bytes
+from holdover.exact.cache import timed
+from holdover.pipeline.hooks import Hooks, denoisers
+from holdover.pipeline.targets import projection_modules, weight_bytes
 from holdover.runtime import Engine, bind
+from holdover.steps.plan import Plan
+from holdover.steps.schedule import Schedule
 from holdover.study.runner import UNCACHED
 from prefix import encode_only, layerwise, prompts
 

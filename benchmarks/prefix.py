@@ -15,8 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import holdover
 from common import machine, race, table
-from holdover.architectures import sana_around
-from holdover.caches import prefix
+from holdover.models.architectures import sana_around
+from holdover.prefix import cache as prefix
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,7 +7,7 @@ import numpy as np
 import holdover
 from common import run_parts, table
 from compare import count_blocks, unseen_calls
-from holdover.caches import plan as plans
+from holdover.steps import plan as plans
 
 
 def cifar() -> None:

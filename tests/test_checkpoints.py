@@ -11,7 +11,8 @@ import torch
 import holdover
 import zoo
 from conftest import cached, count_calls, render
-from holdover import checkpoints, cli
+from holdover import cli
+from holdover.models import load as checkpoints
 
 ROOT = Path(__file__).parents[1]
 

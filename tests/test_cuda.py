@@ -8,7 +8,7 @@ import torch
 import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, cached, render, same, study_of
-from holdover.caches import keys
+from holdover.exact import keys
 from test_prefix import check, encoding, prefix, prompts
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

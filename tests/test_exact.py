@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, cached, count_calls, render, same
-from holdover.caches import parking
+from holdover.exact import offload as parking
 
 ADAPTED = ["to_k", "to_v", "time_proj"]
 

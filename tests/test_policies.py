@@ -9,8 +9,8 @@ import torch
 
 import holdover
 from holdover import FixedMask, VelocitySkip
-from holdover.study.fit import _solve
-from holdover.study.path import GROWTH, POWER, choose_steps
+from holdover.study.fit.jumps import _solve
+from holdover.study.fit.path import GROWTH, POWER, choose_steps
 from holdover.study.recording import gram
 
 

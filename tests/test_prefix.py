@@ -17,7 +17,7 @@ import transformers
 import holdover
 import zoo
 from conftest import cached, render
-from holdover.caches import disk
+from holdover.exact import disk
 
 
 class Encoding(diffusers.DiffusionPipeline):

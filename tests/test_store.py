@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 
 from holdover import BlockChain, Media
-from holdover.caches import keys
-from holdover.caches.keys import KnownTensors, Unkeyable, checksums, digest
-from holdover.caches.store import Store
-from holdover.caches.values import clone, nbytes
+from holdover.exact import keys
+from holdover.exact.keys import KnownTensors, Unkeyable, checksums, digest
+from holdover.exact.store import Store
+from holdover.pipeline.values import clone, nbytes
 
 
 def test_different_values_have_different_keys():

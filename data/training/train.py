@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 import clips
-from holdover.miniature import SETTINGS, FrameAutoencoder
+from holdover.models.demo import SETTINGS, FrameAutoencoder
 
 CHUNK = SETTINGS["num_latent_frames_per_chunk"]
 HISTORY = [16, 2, 1]  # the pipeline's default `history_sizes`

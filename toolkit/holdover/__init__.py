@@ -3,29 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from holdover.caches.blocks import BlockChain, Media
-from holdover.caches.encoders import Encoders
-from holdover.caches.hooks import UnsupportedPipeline
-from holdover.caches.loading import LayerLoad, LoadError
-from holdover.caches.modules import CrossAttention
-from holdover.caches.plan import FittedPlan
-from holdover.caches.policies import FixedMask, Mismatch, StepPolicy, Trajectory, VelocitySkip
-from holdover.caches.prefix import Prefix
-from holdover.caches.projections import Projections
 from holdover.config import Config
+from holdover.exact.cross_attention import CrossAttention
+from holdover.exact.encoders import Encoders
+from holdover.exact.projections import Projections
+from holdover.pipeline.hooks import UnsupportedPipeline
+from holdover.prefix.cache import Prefix
+from holdover.prefix.chain import BlockChain, Media
+from holdover.prefix.loading import LayerLoad, LoadError
 from holdover.report import Report
 from holdover.runtime import Attachment, attach
+from holdover.steps.plan import FittedPlan
+from holdover.steps.policy import FixedMask, Mismatch, StepPolicy, Trajectory, VelocitySkip
 
 if TYPE_CHECKING:
-    from holdover.checkpoints import load, preset
+    from holdover import plots
     from holdover.jobs import open_study
-    from holdover.miniature import demo
-    from holdover.study.budgets import record
+    from holdover.models import architectures
+    from holdover.models.demo import demo
+    from holdover.models.load import load, preset
     from holdover.study.calls import run
     from holdover.study.metrics import Metric
     from holdover.study.study import Study
     from holdover.study.trial import Trial
-    from holdover.ui import plots
+    from holdover.study.workload import record
     from holdover.ui.tuner import Tuner
 
 # A server that only attaches a config should not import matplotlib, ipywidgets or the demo's models.
@@ -34,18 +35,19 @@ _LAZY = {
     "Study": "study.study",
     "Trial": "study.trial",
     "Tuner": "ui.tuner",
-    "demo": "miniature",
-    "load": "checkpoints",
+    "architectures": "models.architectures",
+    "demo": "models.demo",
+    "load": "models.load",
     "open_study": "jobs",
-    "plots": "ui.plots",
-    "preset": "checkpoints",
-    "record": "study.budgets",
+    "plots": "plots",
+    "preset": "models.load",
+    "record": "study.workload",
     "run": "study.calls",
 }
 __all__ = [
     "Attachment", "BlockChain", "Config", "CrossAttention", "Encoders", "FittedPlan", "FixedMask", "LayerLoad",
     "LoadError", "Media", "Metric", "Mismatch", "Prefix", "Projections", "Report", "StepPolicy", "Study", "Trajectory",
-    "Trial", "Tuner", "UnsupportedPipeline", "VelocitySkip", "attach", "demo", "load", "open_study",
+    "Trial", "Tuner", "UnsupportedPipeline", "VelocitySkip", "architectures", "attach", "demo", "load", "open_study",
     "plots", "preset", "record", "run",
 ]  # fmt: skip
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from holdover import FittedPlan, VelocitySkip
-from holdover.caches.keys import digest
+from holdover.exact.keys import digest
 from holdover.files import write_text
 
 POLICIES: dict[str, Any] = {"plan": FittedPlan, "velocity": VelocitySkip}
@@ -58,8 +58,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _tune(args: argparse.Namespace) -> int:
-    from holdover.checkpoints import read_prompts  # these import diffusers' models, which --help should not wait for
     from holdover.jobs import FILE, Job
+    from holdover.models.load import read_prompts  # these import diffusers' models, which --help should not wait for
     from holdover.study.search import Target
 
     Target.checked(args.psnr, args.steps)

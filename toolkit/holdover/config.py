@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError
 
-from holdover.caches.encoders import Encoders
-from holdover.caches.modules import CrossAttention
-from holdover.caches.policies import Settings, StepPolicy, VelocitySkip
-from holdover.caches.prefix import Prefix
-from holdover.caches.projections import Projections
+from holdover.exact.cross_attention import CrossAttention
+from holdover.exact.encoders import Encoders
+from holdover.exact.projections import Projections
 from holdover.files import PathLike, read_text, write_text
+from holdover.prefix.cache import Prefix
+from holdover.steps.policy import Settings, StepPolicy, VelocitySkip
 
 VERSION = 1
 Condition = bool | int | float | str | None

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from pydantic import JsonValue, ValidationError
 
-from holdover.caches.policies import Settings
-from holdover.checkpoints import load
 from holdover.config import explain
 from holdover.files import PathLike, read_text, write_text
+from holdover.models.load import load
+from holdover.steps.policy import Settings
 from holdover.study.study import Study
 
 FILE = "job.json"

@@ -11,20 +11,20 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from holdover.caches.encoders import EncoderCache
-from holdover.caches.exact import Access, ExactCache, Scope
-from holdover.caches.hooks import Boundary, Forward, Hooks, check_pipeline, denoisers, locked
-from holdover.caches.modules import CrossAttentionCache
-from holdover.caches.parallel import parallel_groups
-from holdover.caches.plan import FittedPlan
-from holdover.caches.policies import Mismatch, Trajectory, VelocitySkip
-from holdover.caches.prefix import PrefixCache
-from holdover.caches.projections import ProjectionCache
-from holdover.caches.schedule import Schedule
-from holdover.caches.stepping import Start, Stepper
 from holdover.config import Condition, Config
+from holdover.exact.cache import Access, ExactCache, Scope
+from holdover.exact.cross_attention import CrossAttentionCache
+from holdover.exact.encoders import EncoderCache
+from holdover.exact.projections import ProjectionCache
 from holdover.files import PathLike
+from holdover.pipeline.hooks import Boundary, Forward, Hooks, check_pipeline, denoisers, locked
+from holdover.pipeline.ranks import parallel_groups
+from holdover.prefix.cache import PrefixCache
 from holdover.report import CacheReport, Report
+from holdover.steps.plan import FittedPlan
+from holdover.steps.policy import Mismatch, Trajectory, VelocitySkip
+from holdover.steps.schedule import Schedule
+from holdover.steps.stepper import Start, Stepper
 
 # In the order of their hooks, innermost first: a repeated prompt should not reach the prefix cache.
 CACHES: dict[str, Any] = {

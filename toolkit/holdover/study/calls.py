@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from holdover.caches.keys import Unkeyable, digest
-from holdover.caches.values import clone
+from holdover.exact.keys import Unkeyable, digest
+from holdover.pipeline.values import clone
 from holdover.runtime import bind
 
 CallSpec = str | Mapping[str, Any]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from holdover.caches.exact import timed
-from holdover.caches.policies import FixedMask, Trajectory, cosines
-from holdover.caches.schedule import Schedule
-from holdover.caches.stepping import Start
+from holdover.exact.cache import timed
+from holdover.steps.policy import FixedMask, Trajectory, cosines
+from holdover.steps.schedule import Schedule
+from holdover.steps.stepper import Start
 
 _CHUNK = 2**22  # values held in float64 at a time
 

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from holdover.caches.exact import random_state
-from holdover.caches.policies import FixedMask
+from holdover.exact.cache import random_state
 from holdover.runtime import Engine, conditions
+from holdover.steps.policy import FixedMask
 from holdover.study import progress
 from holdover.study.calls import Call
+from holdover.study.folder import Vault
 from holdover.study.metrics import pixels
 from holdover.study.ranks import Ranks
 from holdover.study.recording import Recording
 from holdover.study.runner import UNCACHED, Runner
-from holdover.study.vault import Vault
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from holdover.caches.exact import timed
-from holdover.caches.hooks import Forward, Hooks, denoisers, locked, models, step_models, synchronize, unwrap
-from holdover.caches.keys import SCALARS, digest, numerics, version
-from holdover.caches.stepping import Start
-from holdover.caches.weights import adapter_layers, adapter_state, fingerprints
 from holdover.config import Config
+from holdover.exact.cache import timed
+from holdover.exact.keys import SCALARS, digest, numerics, version
+from holdover.exact.weights import adapter_layers, adapter_state, fingerprints
+from holdover.pipeline.hooks import Forward, Hooks, denoisers, locked, models, step_models, synchronize, unwrap
 from holdover.report import Report
 from holdover.runtime import Engine, bind
+from holdover.steps.stepper import Start
 from holdover.study import progress
 from holdover.study.calls import Call
 from holdover.study.sharing import SharedWork

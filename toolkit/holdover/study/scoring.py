@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from holdover.caches.hooks import locked
-from holdover.caches.keys import chain, content, digest
 from holdover.config import Config
+from holdover.exact.keys import chain, content, digest
+from holdover.pipeline.hooks import locked
 from holdover.runtime import Engine
 from holdover.study.calls import Call, step_count
 from holdover.study.metrics import Metric, frame_errors, pixels

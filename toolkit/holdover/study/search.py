@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from holdover.caches.policies import VelocitySkip
+from holdover.steps.policy import VelocitySkip
 from holdover.study.metrics import PSNR_CAP
 from holdover.study.trial import Trial
 

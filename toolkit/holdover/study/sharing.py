@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from holdover.caches.disk import Disk
-from holdover.caches.exact import GIB
-from holdover.caches.hooks import Forward
-from holdover.caches.keys import SCALARS, Unkeyable, digest
-from holdover.caches.store import Store
+from holdover.exact.cache import GIB
+from holdover.exact.disk import Disk
+from holdover.exact.keys import SCALARS, Unkeyable, digest
+from holdover.exact.store import Store
+from holdover.pipeline.hooks import Forward
 
 DISK_BUDGET = 16 * GIB
 

@@ -11,19 +11,19 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from holdover import markup
-from holdover.caches.exact import GIB, Bytes
-from holdover.caches.hooks import check_pipeline, denoisers
-from holdover.caches.keys import digest, hardware
-from holdover.caches.parallel import parallel_groups
-from holdover.caches.plan import FittedPlan
-from holdover.caches.policies import StepPolicy, VelocitySkip
 from holdover.config import Config, Tuned
+from holdover.exact.cache import GIB, Bytes
+from holdover.exact.keys import digest, hardware
 from holdover.files import PathLike
+from holdover.pipeline.hooks import check_pipeline, denoisers
+from holdover.pipeline.ranks import parallel_groups
 from holdover.runtime import model_name
+from holdover.steps.plan import FittedPlan
+from holdover.steps.policy import StepPolicy, VelocitySkip
 from holdover.study import progress, search
-from holdover.study.budgets import Workload, record
 from holdover.study.calls import CallSpec, parse_calls, split, step_count
-from holdover.study.fit import METHOD, draft_plan, fit_plan
+from holdover.study.fit.jumps import METHOD, draft_plan, fit_plan
+from holdover.study.folder import Vault
 from holdover.study.metrics import SSIM, Metric
 from holdover.study.ranks import Ranks
 from holdover.study.references import Reference, References
@@ -31,7 +31,7 @@ from holdover.study.runner import Runner, model_key
 from holdover.study.scoring import Result, Scorer, Setting
 from holdover.study.sharing import SharedWork
 from holdover.study.trial import FEWER_STEPS, Trial
-from holdover.study.vault import Vault
+from holdover.study.workload import Workload, record
 
 Tried = Config | StepPolicy
 

@@ -7,12 +7,12 @@ from typing import Any
 import ipywidgets as w
 
 from holdover import markup
-from holdover.caches.exact import MIB
 from holdover.config import Config
-from holdover.study.budgets import Workload
-from holdover.ui.cache_plots import budget_curves
+from holdover.exact.cache import MIB
+from holdover.plots.caches import budget_curves
+from holdover.plots.drawing import inline
+from holdover.study.workload import Workload
 from holdover.ui.controls import Quiet
-from holdover.ui.drawing import inline
 
 TITLES = {
     "cross_attention": "Cross-attention K/V",

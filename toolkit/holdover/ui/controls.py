@@ -10,8 +10,8 @@ import ipywidgets as w
 import numpy as np
 from pydantic.fields import FieldInfo
 
-from holdover.caches.plan import FittedPlan
-from holdover.caches.policies import StepPolicy, VelocitySkip
+from holdover.steps.plan import FittedPlan
+from holdover.steps.policy import StepPolicy, VelocitySkip
 from holdover.study.search import threshold
 
 Recipe = StepPolicy | tuple[int, int]  # the steps of a plan that is still to be fitted: first, and in later chunks

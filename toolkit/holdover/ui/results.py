@@ -7,11 +7,11 @@ from typing import Any
 import ipywidgets as w
 
 from holdover import markup
+from holdover.plots import steps as step_plots
+from holdover.plots.drawing import Plot, inline, new_plot
 from holdover.study.study import Study
 from holdover.study.trial import FEWER_STEPS, Trial
-from holdover.ui import step_plots
 from holdover.ui.controls import Quiet
-from holdover.ui.drawing import Plot, inline, new_plot
 from holdover.ui.viewer import Viewer
 
 _HALF = {"flex": "1 1 340px", "min_width": "0"}

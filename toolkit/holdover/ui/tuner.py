@@ -6,9 +6,9 @@ from typing import Any
 
 import ipywidgets as w
 
-from holdover.caches.plan import FittedPlan
-from holdover.caches.policies import FixedMask, StepPolicy, VelocitySkip
 from holdover.config import Config
+from holdover.steps.plan import FittedPlan
+from holdover.steps.policy import FixedMask, StepPolicy, VelocitySkip
 from holdover.study.metrics import PSNR_CAP
 from holdover.study.search import threshold_range
 from holdover.study.study import Study

@@ -10,8 +10,8 @@ import ipywidgets as w
 import numpy as np
 from PIL import Image
 
+from holdover.plots.steps import DIFFERENCE_RANGE, panels
 from holdover.study.trial import Sample
-from holdover.ui.step_plots import DIFFERENCE_RANGE, panels
 
 _LARGEST = 640  # pixels a side that are sent to the browser
 

@@ -12,8 +12,8 @@ import ipywidgets as w
 from pydantic import ValidationError
 
 from holdover import markup
-from holdover.caches.hooks import Boundary
 from holdover.config import explain
+from holdover.pipeline.hooks import Boundary
 from holdover.study import progress
 
 Job = Callable[[], object]

@@ -1,1 +1,0 @@
-"""What acts on a running pipeline. Nothing here imports the study or the widgets."""

@@ -1,0 +1,1 @@
+"""The bit-identical caches, and the keys and stores behind every cache."""

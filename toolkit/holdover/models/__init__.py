@@ -1,0 +1,1 @@
+"""Pipelines to work on: checkpoints, the demo, and full-size architectures."""

@@ -1,0 +1,1 @@
+"""Resuming a causal text encoder after a cached prefix."""

@@ -1,0 +1,1 @@
+"""Fitting a plan: its path, then its jumps."""

@@ -1,0 +1,99 @@
+"""What each budget would buy, found by replaying recorded lookups through the real store."""
+
+import bisect
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from holdover.config import Config
+from holdover.exact.cache import NO_ROOM, Access
+from holdover.exact.store import Eviction, Store
+from holdover.pipeline.hooks import check_pipeline
+from holdover.runtime import CACHES, Engine
+from holdover.study import progress
+from holdover.study.calls import Call, CallSpec
+from holdover.study.runner import Runner
+
+
+class Outcome(NamedTuple):
+    budget: int
+    hits: int
+    hit_rate: float
+    bytes: int
+    """The most that was held."""
+    seconds_saved: float
+    """The computing that the hits avoid, for a pipeline call. The lookups' own cost is not taken off."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One cache's lookups, call by call, recorded with no budget so that each has its size and time."""
+
+    calls: Sequence[Sequence[Access]]
+    eviction: Eviction
+    reasons: Sequence[str] = ()
+
+    @property
+    def lookups(self) -> int:
+        return sum(len(access.keys) for call in self.calls for access in call)
+
+    def reordered(self, order: Sequence[int]) -> "Workload":
+        """The workload of making the recorded calls in this order. A call may come many times."""
+        return Workload([self.calls[index] for index in order], self.eviction, self.reasons)
+
+    def replay(self, budget: int, eviction: Eviction | None = None) -> Outcome:
+        store, hits, most, seconds = Store(budget, eviction or self.eviction), 0, 0, 0.0
+        for call in self.calls:
+            store.new_cycle()
+            for access in call:
+                found = sum(itertools.takewhile(bool, map(store.get, access.keys)))
+                hits, seconds = hits + found, seconds + found * access.seconds
+                for key in reversed(access.keys):
+                    if store.get(key) is None:
+                        store.put(key, True, access.size)
+                most = max(most, store.bytes)
+        return Outcome(budget, hits, hits / max(1, self.lookups), most, seconds / max(1, len(self.calls)))
+
+    @functools.cached_property
+    def unlimited(self) -> Outcome:
+        return self.replay(2**62)
+
+    @functools.cached_property
+    def enough(self) -> int:
+        """The smallest budget that gets every hit there is to get."""
+        every = self.unlimited.hits
+        # Every size is a multiple of this, so no budget in between behaves differently.
+        unit = math.gcd(*{max(1, access.size) for call in self.calls for access in call}) or 1
+        budgets = range(0, self.unlimited.bytes + 1, unit)
+        return budgets[bisect.bisect_left(budgets, True, key=lambda budget: self.replay(budget).hits == every)]
+
+    def curve(self, points: int = 20, eviction: Eviction | None = None) -> list[Outcome]:
+        """Outcomes from no budget to a quarter more than is enough."""
+        top = 1.25 * (self.enough or self.unlimited.bytes)
+        budgets = {self.enough, *(round(top * i / points) for i in range(points + 1))}
+        return [self.replay(budget, eviction) for budget in sorted(budgets)]
+
+
+def record(pipe: Any, calls: Sequence[CallSpec | Call], config: Config | None = None) -> dict[str, Workload]:
+    """Make each call once, and return the workload of each of the config's exact caches."""
+    check_pipeline(pipe)
+    config = config or Config()
+    empty = {name: {"budget": 0} for name in CACHES} | {"prefix": {"budget": 0, "host_budget": 0, "disk": None}}
+    changes = {name: part.model_copy(update=empty[name]) for name in CACHES if (part := getattr(config, name))}
+    engine, runner = Engine(config.replace(**changes), profile=True, warn=False), Runner(pipe)
+    traces: dict[str, list[Any]] = {name: [] for name in engine.caches}
+    progress.current().begin("Recording lookups", len(calls))
+    with contextlib.closing(engine):
+        for done, call in enumerate(calls, 1):
+            runner.run(call if isinstance(call, Call) else Call.parse(call), engine, output_type=None)
+            for name, cache in engine.caches.items():
+                traces[name].append(cache.trace)
+            progress.current().reach(done)
+    return {
+        name: Workload(traces[name], cache.eviction, [reason for reason in cache.reasons if reason != NO_ROOM])
+        for name, cache in engine.caches.items()
+    }
