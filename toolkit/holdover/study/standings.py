@@ -1,31 +1,55 @@
-"""Reading a side-by-side comparison: each method's cost at equal quality.
+"""Reading a side-by-side comparison: each method's cost at equal quality."""
 
-A point is a dict with the "steps" and "speedup" of one setting, and the "psnr" of each call.
-"""
-
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 
-LEVELS = (30, 35, 40)
-Point = Mapping[str, Any]
+from holdover.study.front import pareto_front
+
+LEVELS = (30, 35, 40)  # of mean PSNR, in dB
 
 
-def best_points(points: Sequence[Point], cost: str = "steps") -> list[Any]:
+class Point(TypedDict):
+    """The scores of one setting of one method."""
+
+    setting: NotRequired[dict[str, Any]]  # the method's own arguments
+    steps: float  # denoiser work, in full steps
+    psnr: list[float]  # of each call
+    speedup: NotRequired[float]  # absent if the setting was not timed
+
+
+P = TypeVar("P", bound=Point)
+
+
+def mean_psnr(point: Point) -> float:
+    return float(np.mean(point["psnr"]))
+
+
+def best_points(points: Sequence[P], cost: str = "steps") -> list[P]:
     """The points that nothing cheaper beats, cheapest first. `cost` is "steps" or "speedup"."""
-    front: list[Point] = []
-    for point in sorted(points, key=lambda p: (p[cost] * (-1 if cost == "speedup" else 1), -np.mean(p["psnr"]))):
-        if not front or np.mean(point["psnr"]) > np.mean(front[-1]["psnr"]):
-            front.append(point)
-    return front
+    if cost == "steps":
+        return pareto_front(points, cost=lambda point: point["steps"], quality=mean_psnr)
+    if cost == "speedup":
+        return pareto_front(points, cost=lambda point: -point["speedup"], quality=mean_psnr)
+    raise ValueError(f'cost must be "steps" or "speedup", not {cost!r}.')
 
 
-def _figures(points: Sequence[Point], cost: str) -> dict[str, np.ndarray]:
-    front = best_points(points, cost)
-    scores = [point["psnr"] for point in front]
-    tails = {"mean": np.mean(scores, 1), "p10": np.percentile(scores, 10, 1), "worst": np.min(scores, 1)}
-    return {cost: np.log([point[cost] for point in front]), **tails}
+def _scores(front: Sequence[Point]) -> dict[str, np.ndarray]:
+    """Each point's mean, 10th-percentile and worst PSNR."""
+    psnr = [point["psnr"] for point in front]
+    return {
+        "mean": np.mean(psnr, axis=1),
+        "p10": np.percentile(psnr, 10, axis=1),
+        "worst": np.min(psnr, axis=1),
+    }
+
+
+def _cost_at(level: float, front: Sequence[Point], costs: Sequence[float]) -> float:
+    """Interpolate the front's `costs` at a mean PSNR, on a log scale."""
+    means = [mean_psnr(point) for point in front]
+    log_cost = np.interp(level, means, np.log(costs))
+    return float(np.exp(log_cost))
 
 
 def at_quality(points: Sequence[Point], level: float) -> dict[str, float] | None:
@@ -33,15 +57,19 @@ def at_quality(points: Sequence[Point], level: float) -> dict[str, float] | None
 
     A method whose cheapest setting is already above the level is taken at that setting.
     """
-    if not points or max(np.mean(point["psnr"]) for point in points) < level:
+    if not points or max(map(mean_psnr, points)) < level:
         return None
-    by_steps, by_time = _figures(points, "steps"), _figures(points, "speedup")
-    found = {name: float(np.interp(level, by_steps["mean"], values)) for name, values in by_steps.items()}
-    speedup = np.interp(level, by_time["mean"], by_time["speedup"])
-    return {**found, "steps": float(np.exp(found["steps"])), "speedup": float(np.exp(speedup))}
+    by_work = best_points(points, "steps")
+    by_time = best_points(points, "speedup")
+    steps = _cost_at(level, by_work, [point["steps"] for point in by_work])
+    speedup = _cost_at(level, by_time, [point["speedup"] for point in by_time])
+    scores = _scores(by_work)
+    scores_at_level = {name: float(np.interp(level, scores["mean"], values)) for name, values in scores.items()}
+    return {"steps": steps, **scores_at_level, "speedup": speedup}
 
 
 def at_cost(points: Sequence[Point], steps: float) -> dict[str, float]:
     """Mean and tail scores at a number of steps. Past the dearest setting, they are that setting's."""
-    figures = _figures(points, "steps")
-    return {name: float(np.interp(np.log(steps), figures["steps"], figures[name])) for name in ("mean", "p10", "worst")}
+    front = best_points(points, "steps")
+    log_steps = np.log([point["steps"] for point in front])
+    return {name: float(np.interp(np.log(steps), log_steps, values)) for name, values in _scores(front).items()}
