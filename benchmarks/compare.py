@@ -14,174 +14,207 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import holdover
-from common import machine, table
+from common import machine
 from holdover.exact.cache import timed
 from holdover.files import replacing, write_text
 from holdover.study.metrics import frame_errors, pixels, psnr
-from holdover.study.standings import LEVELS, at_cost, at_quality, best_points
-from methods import METHODS, Method
+from holdover.study.standings import LEVELS, Point, best_points, mean_psnr
+from methods import METHODS, Call, Method, Plan, Setting, denoiser_of
+from tables import Result, Results, comparison_tables
 
 CALIBRATION = 8
 MOST = 0.42  # of the uncached work. Dearer settings, and so those that skip nothing, are not scored
 
 
-def count_blocks(denoiser: Any) -> list[int]:
+def count_blocks(denoiser: torch.nn.Module) -> list[int]:
     """Counts the feed-forward layers or residual blocks that really run, beneath every cache's hooks."""
     count = [0]
-    parts = [m for m in denoiser.modules() if type(m).__name__ in ("FeedForward", "GLUMBConv")]
 
-    def counting(plain: Any) -> type:
-        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def of_class(*names: str) -> list[torch.nn.Module]:
+        return [module for module in denoiser.modules() if type(module).__name__ in names]
+
+    def counting(plain: type[torch.nn.Module]) -> type:
+        def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             count[0] += 1
             return plain.forward(self, *args, **kwargs)
 
         return type(plain.__name__, (plain,), {"forward": forward, "__module__": plain.__module__})
 
-    for part in parts or [m.conv1 for m in denoiser.modules() if type(m).__name__ == "ResnetBlock2D"]:
+    parts = of_class("FeedForward", "GLUMBConv")
+    if not parts:
+        parts = [block.get_submodule("conv1") for block in of_class("ResnetBlock2D")]
+    for part in parts:
         part.__class__ = counting(type(part))
     return count
 
 
+def unseen_prompts(model: str, stock: list[Call]) -> list[str]:
+    if model != "demo":
+        return [call["prompt"] for call in stock[CALIBRATION:] if "prompt" in call]
+    # The demo's prompts have five words, and it knows every combination of them.
+    sentences = [call["prompt"].split() for call in stock]
+    choices = [sorted({words[position] for words in sentences}) for position in range(5)]
+    combinations = [" ".join(words) for words in itertools.product(*choices)]
+    used = {call["prompt"] for call in stock[:CALIBRATION]}
+    prompts = [prompt for prompt in combinations if prompt not in used]
+    np.random.default_rng(0).shuffle(prompts)
+    return prompts
+
+
+def unseen_calls(model: str, stock: list[Call], count: int) -> list[Call]:
+    """New seeds throughout, and prompts that calibration did not use."""
+    calls = [{**stock[0], "seed": 100 + index} for index in range(count)]
+    prompts = unseen_prompts(model, stock)
+    for call, prompt in zip(calls, itertools.cycle(prompts)):
+        call["prompt"] = prompt
+    return calls
+
+
+class Run(NamedTuple):
+    frames: np.ndarray
+    seconds: float
+    blocks: int
+
+
 class Bench:
+    """One model, with its calls and their uncached outputs."""
+
     def __init__(self, model: str, count: int, folder: Path) -> None:
         self.pipe, stock = holdover.load(model)
         self.folder = folder
         self.calibration = stock[:CALIBRATION]
         self.unseen = unseen_calls(model, stock, count)
-        self.blocks = count_blocks(getattr(self.pipe, "transformer", None) or self.pipe.unet)
+        self.blocks = count_blocks(denoiser_of(self.pipe))
         if hasattr(self.pipe, "unet"):
             self.pipe.unet.to(memory_format=torch.channels_last)  # faster, for every method alike
-        self.run(stock[0], num_inference_steps=2)
-        _, self.uncached, self.full_blocks = self.run(stock[0])
+        self.run(stock[0], num_inference_steps=2)  # a warm-up
+        uncached = self.run(stock[0])
+        self.uncached_seconds = uncached.seconds
+        self.uncached_blocks = uncached.blocks
 
-    def run(self, call: dict[str, Any], **changes: Any) -> tuple[np.ndarray, float, int]:
+    def run(self, call: Call, **changes: Any) -> Run:
         before = self.blocks[0]
         work = functools.partial(holdover.run, self.pipe, call, output_type="np", **changes)
         output, seconds = timed(work, self.pipe._execution_device)
-        return pixels(output[0])[0], seconds, self.blocks[0] - before
+        frames = pixels(output[0])[0]
+        return Run(frames, seconds, blocks=self.blocks[0] - before)
 
-    def reference(self, call: dict[str, Any]) -> np.ndarray:
+    def reference(self, call: Call) -> np.ndarray:
         path = self.folder / f"reference-{call['seed']}.npy"
         if not path.exists():
             with replacing(path) as partial, partial.open("wb") as file:
-                np.save(file, self.run(call)[0])
+                np.save(file, self.run(call).frames)
         return np.load(path)
 
-    def score(
-        self, method: Method, setting: dict[str, Any], calls: list[dict[str, Any]], clock: bool
-    ) -> dict[str, Any]:
-        references = list(map(self.reference, calls))
+    def speedup(self, runs: list[Run], call: Call) -> float:
+        """The machine drifts, so the baseline is the faster of the uncached calls before and after `runs`."""
+        before = self.uncached_seconds
+        self.uncached_seconds = self.run(call).seconds
+        baseline = min(before, self.uncached_seconds)
+        return baseline / statistics.median(run.seconds for run in runs)
+
+    def score(self, method: Method, setting: Setting, calls: list[Call], clock: bool) -> Point:
+        references = [self.reference(call) for call in calls]
         with method.enabled(**setting) as changes:
             runs = [self.run(call, **changes) for call in calls]
-        scores = [psnr(float(np.mean(frame_errors(ref, run[0])))) for ref, run in zip(references, runs, strict=True)]
-        steps = method.steps * statistics.fmean(run[2] for run in runs) / self.full_blocks
-        result = {"setting": setting, "steps": round(steps, 2), "psnr": [round(score, 2) for score in scores]}
+        scores = []
+        for reference, run in zip(references, runs, strict=True):
+            error = float(np.mean(frame_errors(reference, run.frames)))
+            scores.append(psnr(error))
+        blocks = statistics.fmean(run.blocks for run in runs)
+        steps = method.steps * blocks / self.uncached_blocks
+        point = Point(setting=setting, steps=round(steps, 2), psnr=[round(score, 2) for score in scores])
         if clock:
-            before, self.uncached = self.uncached, self.run(calls[0])[1]
-            result["speedup"] = round(min(before, self.uncached) / statistics.median(run[1] for run in runs), 3)
-        print("scored" if clock else "screened", setting, f"{steps:.1f} steps {np.mean(scores):.1f} dB", flush=True)
+            point["speedup"] = round(self.speedup(runs, calls[0]), 3)
+        stage = "scored" if clock else "screened"
+        print(f"{stage} {setting} {steps:.1f} steps {np.mean(scores):.1f} dB", flush=True)
+        return point
+
+
+def bracket(front: list[Point], level: float, quality: Callable[[int], float]) -> None:
+    """Score neighbours along the screened frontier until one lies on each side of `level`, or it ends."""
+    reaching = [index for index, point in enumerate(front) if mean_psnr(point) >= level]
+    start = reaching[0] if reaching else len(front) - 1
+    starts_above = quality(start) >= level
+    cheaper = range(start - 1, -1, -1)
+    dearer = range(start + 1, len(front))
+    neighbours = cheaper if starts_above else dearer
+    for index in neighbours:
+        above = quality(index) >= level
+        if above != starts_above:
+            return
+
+
+def fit_costs(plan: Plan) -> dict[str, float]:
+    """The time of a fit in uncached calls, by its steps. A study keeps its fits, so this must come first."""
+    references = plan.study.prepare().references
+    uncached_seconds = statistics.median(reference.seconds for reference in references)
+    costs = {}
+    for setting in plan.settings():
+        if "later" in setting:
+            continue
+        _, seconds = timed(functools.partial(plan.study.fit, **setting), None)
+        costs[str(setting["steps"])] = round(seconds / uncached_seconds, 2)
+    return costs
+
+
+def measure(name: str, bench: Bench) -> Result:
+    result = Result(points=[], machine=machine(bench.pipe._execution_device))
+    kind = METHODS[name]
+    has_transformer = getattr(bench.pipe, "transformer", None) is not None
+    if kind.transformers_only and not has_transformer:
+        result["why"] = "it caches transformer blocks, and this is a UNet"
+        return result
+    method = kind(bench.pipe, bench.calibration)
+    if isinstance(method, Plan):
+        result["fit_in_uncached_calls"] = fit_costs(method)
+
+    screening_calls = bench.calibration[: method.screening]
+    screened = [bench.score(method, setting, screening_calls, clock=False) for setting in method.settings()]
+    cheap = [point for point in screened if point["steps"] <= MOST * method.steps]
+    front = best_points(cheap, "steps")
+    if not front:
+        result["why"] = "no setting skipped enough"
         return result
 
+    scored: dict[int, Point] = {}
 
-def unseen_calls(model: str, stock: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """New seeds throughout, and prompts that calibration did not use."""
-    prompts = [call["prompt"] for call in stock[CALIBRATION:] if "prompt" in call]
-    if model == "demo":
-        words = [sorted({call["prompt"].split()[at] for call in stock}) for at in range(5)]
-        used = {call["prompt"] for call in stock[:CALIBRATION]}
-        prompts = [prompt for prompt in map(" ".join, itertools.product(*words)) if prompt not in used]
-        np.random.default_rng(0).shuffle(prompts)
-    return [
-        {**stock[0], "seed": 100 + i, **({"prompt": prompts[i % len(prompts)]} if prompts else {})}
-        for i in range(count)
-    ]
-
-
-def bracket(front: list[dict[str, Any]], level: float, quality: Callable[[int], float]) -> None:
-    """Score neighbours along the screened frontier until one lies on each side of `level`, or it ends."""
-    at = next((i for i, point in enumerate(front) if np.mean(point["psnr"]) >= level), len(front) - 1)
-    direction = -1 if quality(at) >= level else 1
-    while 0 <= at + direction < len(front) and (quality(at) >= level) == (direction < 0):
-        at += direction
-        quality(at)
-
-
-def measure(name: str, bench: Bench) -> dict[str, Any]:
-    kind = METHODS[name]
-    if kind.transformers_only and getattr(bench.pipe, "transformer", None) is None:
-        return {"points": [], "why": "it caches transformer blocks, and this is a UNet"}
-    method = kind(bench.pipe, bench.calibration)
-    calibration = {}
-    if name == "Holdover":
-        study = method.study  # type: ignore[attr-defined]
-        call = statistics.median(reference.seconds for reference in study.prepare().references)
-        calibration = {
-            s["steps"]: timed(functools.partial(study.fit, **s), None)[1] / call
-            for s in method.settings()
-            if "later" not in s
-        }
-    screened = [bench.score(method, s, bench.calibration[: method.screening], clock=False) for s in method.settings()]
-    front = best_points([point for point in screened if point["steps"] <= MOST * method.steps], "steps")
-    if not front:
-        return {"points": [], "why": "no setting skipped enough"}
-    points: dict[int, Any] = {}
-
-    def quality(at: int) -> float:
-        if at not in points:
-            points[at] = bench.score(method, front[at]["setting"], bench.unseen, clock=True)
-        return float(np.mean(points[at]["psnr"]))
+    def quality(index: int) -> float:
+        if index not in scored:
+            scored[index] = bench.score(method, front[index]["setting"], bench.unseen, clock=True)
+        return mean_psnr(scored[index])
 
     for level in LEVELS:
         bracket(front, level, quality)
-    if name == "Holdover":  # for the comparison at equal cost
+    if isinstance(method, Plan):  # for the comparison at equal cost
         quality(len(front) - 1)
-    fits = (
-        {"fit_in_uncached_calls": {steps: round(cost, 2) for steps, cost in calibration.items()}} if calibration else {}
-    )
-    return {"points": [points[at] for at in sorted(points)], "screened": len(screened), **fits}
+    result["points"] = [scored[index] for index in sorted(scored)]
+    result["screened"] = len(screened)
+    return result
 
 
-def print_standings(results: dict[str, Any]) -> None:
+def measure_in_child(model: str, name: str, args: argparse.Namespace) -> bool:
+    """Run this script for one method, and tell whether it succeeded."""
+    print(f"{model}: {name}", flush=True)
+    options = ["--calls", str(args.calls), "--out", str(args.out), "--methods", name, "--child"]
+    child = subprocess.run([sys.executable, __file__, model, *options])
+    return child.returncode == 0
+
+
+def print_standings(results: Results) -> None:
+    print(f"\n{comparison_tables(results)}\n")
     for model, methods in results.items():
-        print(f"\n{model} on {next(iter(methods.values()))['machine']}")
-        reached = {name: [at_quality(each["points"], level) for level in LEVELS] for name, each in methods.items()}
-        form = "{steps:.1f}, {speedup:.1f}x, {p10:.1f}, {worst:.1f}"
-        table(
-            ["Steps, speed-up, 10th percentile, worst", *(f"{level} dB" for level in LEVELS)],
-            (
-                [name, *(form.format(**f) if f else "-" for f in row)]
-                for name, row in reached.items()
-                if methods[name]["points"]
-            ),
-        )
-        rows = []
-        for at, (level, ours) in enumerate(zip(LEVELS, reached.pop("Holdover", []), strict=False)):
-            peers = {name: found for name, row in reached.items() if (found := row[at])}
-            if ours and peers:
-                lean, fast = min(peers, key=lambda n: peers[n]["steps"]), max(peers, key=lambda n: peers[n]["speedup"])
-                equal, peer = at_cost(methods["Holdover"]["points"], peers[lean]["steps"]), peers[lean]
-                ratios = [
-                    f"{peer['steps'] / ours['steps']:.2f}x ({lean})",
-                    f"{ours['speedup'] / peers[fast]['speedup']:.2f}x ({fast})",
-                ]
-                rows.append(
-                    [level, *ratios, *(f"{equal[tail]:.1f} against {peer[tail]:.1f}" for tail in ("p10", "worst"))]
-                )
-        table(
-            ["dB", "Fewer evaluations", "Faster", "10th percentile at the peer's cost", "Worst at the peer's cost"],
-            rows,
-        )
-        for name, each in methods.items():
-            if "why" in each:
-                print(f"{name} does not apply: {each['why']}.")
-            if "fit_in_uncached_calls" in each:
-                print(f"A fit's time in uncached calls, by its steps: {each['fit_in_uncached_calls']}")
+        machines = sorted({result["machine"] for result in methods.values()})
+        print(f"{model} ran on {'; '.join(machines)}.")
+        for name, result in methods.items():
+            if "why" in result:
+                print(f"{name} does not apply: {result['why']}.")
 
 
 def main() -> None:
@@ -192,23 +225,24 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="NAME")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    results: dict[str, Any] = {}
+    results: Results = {}
     for model in args.models:
-        folder = args.out / f"{Path(model).name}-{args.calls}"
+        short_name = Path(model).name
+        folder = args.out / f"{short_name}-{args.calls}"
         folder.mkdir(parents=True, exist_ok=True)
         for name in args.methods:
             path = folder / f"{name}.json"
             if args.child:
-                bench = Bench(model, args.calls, folder)
-                write_text(path, json.dumps({**measure(name, bench), "machine": machine(bench.pipe._execution_device)}))
+                result = measure(name, Bench(model, args.calls, folder))
+                write_text(path, json.dumps(result))
                 return
             if not path.exists():
-                print(f"{model}: {name}", flush=True)
-                options = ["--calls", str(args.calls), "--out", str(args.out), "--methods", name, "--child"]
-                if subprocess.run([sys.executable, __file__, model, *options]).returncode:
+                succeeded = measure_in_child(model, name, args)
+                if not succeeded:
                     print(f"{name} failed on {model}, and is left out.")
                     continue
-            results.setdefault(Path(model).name, {})[name] = json.loads(path.read_text())
+            methods = results.setdefault(short_name, {})
+            methods[name] = json.loads(path.read_text())
     write_text(args.out / "comparison.json", json.dumps(results, separators=(",", ":")) + "\n")
     print_standings(results)
 
