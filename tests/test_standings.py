@@ -1,8 +1,11 @@
-"""Reading a comparison at equal quality and at equal cost."""
+"""Reading a comparison at equal quality and at equal cost, and the tables that the docs make of it."""
+
+import importlib.util
+from pathlib import Path
 
 import pytest
 
-from holdover.study.standings import at_cost, at_quality
+from holdover.study.standings import at_cost, at_quality, best_points
 
 POINTS = [
     {"steps": 4, "speedup": 10, "psnr": [25, 35]},
@@ -11,11 +14,54 @@ POINTS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def tables():
+    spec = importlib.util.spec_from_file_location("tables", Path(__file__).parents[1] / "benchmarks/tables.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def test_cost_is_interpolated_on_a_log_scale_along_the_frontier():
     assert at_quality(POINTS, 35) == pytest.approx({"steps": 8, "speedup": 5, "mean": 35, "p10": 32.2, "worst": 31.5})
     assert at_cost(POINTS, 8) == pytest.approx({"mean": 35, "p10": 32.2, "worst": 31.5})
 
 
 def test_nothing_is_extrapolated():
-    assert at_quality(POINTS, 41) is None and at_quality([], 30) is None
-    assert at_quality(POINTS, 20)["steps"] == pytest.approx(4) and at_cost(POINTS, 50)["mean"] == 40
+    assert at_quality(POINTS, 41) is None
+    assert at_quality([], 30) is None
+    assert at_quality(POINTS, 20)["steps"] == pytest.approx(4)
+    assert at_cost(POINTS, 50)["mean"] == 40
+
+
+def test_work_and_time_each_have_their_own_frontier():
+    lean = {"steps": 4, "speedup": 2, "psnr": [30]}
+    fast = {"steps": 8, "speedup": 3, "psnr": [35]}
+    assert best_points([fast, lean], "steps") == [lean, fast]
+    assert best_points([fast, lean], "speedup") == [fast]
+    with pytest.raises(ValueError, match="seconds"):
+        best_points([fast, lean], "seconds")
+
+
+def test_the_docs_show_the_saved_scores(tables):
+    blocks = tables.generated_blocks(tables.saved_results())
+    assert {page.name for page in blocks} == {"README.md", "benchmarks.md"}
+    for page, block in blocks.items():
+        committed = page.read_text(encoding="utf-8")
+        assert committed == tables.with_block(page, block), "Run `python benchmarks/tables.py --write`."
+
+
+def test_only_the_text_between_the_markers_is_replaced(tables, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"above\n{tables.BEGIN}\nold\n{tables.END}\nbelow\n")
+    assert tables.with_block(page, "new") == f"above\n{tables.BEGIN}\n\nnew\n\n{tables.END}\nbelow\n"
+    page.write_text(f"above\n{tables.BEGIN}\nold\nbelow\n")
+    with pytest.raises(ValueError, match="needs the line"):
+        tables.with_block(page, "new")
+
+
+@pytest.mark.parametrize("name", ["Holdover", "TaylorSeer"])
+def test_a_run_of_one_method_has_its_row_and_no_ratios(tables, name):
+    printed = tables.comparison_tables({"model": {name: {"points": POINTS, "machine": "CPU"}}})
+    assert "| 4.0 | 8.0 | 16.0 | 10.0x | 5.0x | 2.5x |" in printed
+    assert "best peer" not in printed
