@@ -47,9 +47,10 @@ class FrameAutoencoder(ModelMixin, ConfigMixin):
         latents_std: list[float] | None = None,
     ) -> None:
         super().__init__()
-        half, fine = scale_factor_spatial // 2, width // 2
+        patch = scale_factor_spatial // 2  # one more halving follows
+        fine = width // 2
         self.encoder = nn.Sequential(
-            nn.Conv2d(3, fine, half, stride=half),
+            nn.Conv2d(3, fine, patch, stride=patch),
             nn.SiLU(),
             nn.Conv2d(fine, width, 2, stride=2),
             _Residual(width),
@@ -63,21 +64,25 @@ class FrameAutoencoder(ModelMixin, ConfigMixin):
             _Residual(fine),
             nn.Conv2d(fine, 2 * width, 1),
             nn.SiLU(),
-            nn.Conv2d(2 * width, 3 * half**2, 1),
-            nn.PixelShuffle(half),
+            nn.Conv2d(2 * width, 3 * patch**2, 1),
+            nn.PixelShuffle(patch),
         )
 
     @staticmethod
     def _by_frame(net: nn.Module, video: Tensor) -> Tensor:
-        return net(video.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(video), -1)).transpose(1, 2)
+        frames = video.transpose(1, 2).flatten(0, 1)
+        by_video = net(frames).unflatten(0, (len(video), -1))
+        return by_video.transpose(1, 2)
 
     @apply_forward_hook
-    def encode(self, video: Tensor, return_dict: bool = True) -> Any:
+    def encode(
+        self, video: Tensor, return_dict: bool = True
+    ) -> AutoencoderKLOutput | tuple[DiagonalGaussianDistribution]:
         distribution = DiagonalGaussianDistribution(self._by_frame(self.encoder, video))
         return AutoencoderKLOutput(distribution) if return_dict else (distribution,)
 
     @apply_forward_hook
-    def decode(self, latents: Tensor, return_dict: bool = True) -> Any:
+    def decode(self, latents: Tensor, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]:
         video = self._by_frame(self.decoder, latents)
         return DecoderOutput(video) if return_dict else (video,)
 
@@ -100,4 +105,5 @@ def demo() -> tuple[HeliosPipeline, list[dict[str, Any]]]:
     pipe.register_to_config(_name_or_path="demo")
     pipe.set_progress_bar_config(disable=True)
     prompts = (folder / "prompts.txt").read_text(encoding="utf-8").splitlines()
-    return pipe, [{"prompt": prompt, "seed": seed, **SETTINGS} for seed, prompt in enumerate(prompts)]
+    calls = [{"prompt": prompt, "seed": seed, **SETTINGS} for seed, prompt in enumerate(prompts)]
+    return pipe, calls

@@ -12,6 +12,7 @@ from diffusers import DDIMPipeline, DiffusionPipeline
 
 from holdover.config import Config
 from holdover.files import PathLike, read_text
+from holdover.models.demo import SETTINGS as DEMO_SETTINGS
 from holdover.models.demo import demo
 
 _VIDEO = {"height": 384, "width": 640, "num_frames": 66}
@@ -25,6 +26,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "FluxPipeline": {"height": 1024, "width": 1024, "num_inference_steps": 28, "guidance_scale": 3.5},
     "QwenImagePipeline": {"height": 1024, "width": 1024, "num_inference_steps": 50, "negative_prompt": " "},
 }
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _OTHER_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".rtf", ".ipynb", ".html")
 _OTHER_BEGINNINGS = ("{\\rtf", '{"', '["', "[{", "{\n", "[\n", "<?xml", "<!", "%PDF")
 
@@ -33,7 +35,9 @@ def read_prompts(path: PathLike) -> list[str]:
     """One prompt a line. Blank lines, a byte-order mark and any kind of line ending are fine."""
     expected = "plain text with one prompt a line"
     text = read_text(path, expected)
-    if Path(path).suffix.lower() in _OTHER_SUFFIXES or "\0" in text or text.lstrip().startswith(_OTHER_BEGINNINGS):
+    other_suffix = Path(path).suffix.lower() in _OTHER_SUFFIXES
+    other_content = "\0" in text or text.lstrip().startswith(_OTHER_BEGINNINGS)
+    if other_suffix or other_content:
         raise ValueError(f"{path} is not a prompt file. Expected {expected}.")
     prompts = [" ".join(line.split()) for line in text.split("\n") if line.strip()]  # also no-break spaces
     if not prompts:
@@ -43,11 +47,12 @@ def read_prompts(path: PathLike) -> list[str]:
 
 def preset(model: str) -> Config:
     """A measured config for "demo" or "google/ddpm-cifar10-32", for the calls that `load` gives."""
-    known = {path.stem: path for path in Path(str(files("holdover.data") / "presets")).glob("*.json")}
-    if (name := model.rpartition("/")[2]) not in known:
-        raise ValueError(
-            f"There is no preset for {model!r}, only for {' and '.join(sorted(known))}. Tune one with a Study."
-        )
+    folder = Path(str(files("holdover.data") / "presets"))
+    known = {path.stem: path for path in folder.glob("*.json")}
+    name = model.rpartition("/")[2]
+    if name not in known:
+        names = " and ".join(sorted(known))
+        raise ValueError(f"There is no preset for {model!r}, only for {names}. Tune one with a Study.")
     return Config.load(known[name])
 
 
@@ -59,7 +64,7 @@ def load(
     dtype: torch.dtype | None = None,
     offload: bool = False,
     **arguments: Any,
-) -> tuple[Any, list[dict[str, Any]]]:
+) -> tuple[DiffusionPipeline, list[dict[str, Any]]]:
     """A pipeline and calls for it. `model` is "demo", a hub name or a folder; `arguments` go into every call.
 
     A checkpoint runs on the GPU if there is one, in bfloat16 unless it is a small unconditional model. `offload`
@@ -67,50 +72,73 @@ def load(
     """
     if isinstance(prompts, str):
         prompts = [prompts]
-    if device is not None and (kind := device.partition(":")[0]) != "cpu":
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is None or accelerator.type != kind:
-            raise ValueError(f"The device {device!r} is not available to this build of torch.")
-    best = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    target = _choose_device(device)
     if model == "demo":
         pipe, calls = demo()
-        _place(pipe.to(dtype=dtype), best if device or offload else torch.device("cpu"), offload)
-        settings = {name: value for name, value in calls[0].items() if name not in ("prompt", "seed")}
+        stays_on_cpu = device is None and not offload
+        _place(pipe.to(dtype=dtype), torch.device("cpu") if stays_on_cpu else target, offload)
+        settings = DEMO_SETTINGS
     else:
-        pipe = _place(_from_checkpoint(model, best, dtype), best, offload)
-        settings = ARGUMENTS.get(type(pipe).__name__, {})
-        if "prompt" in inspect.signature(pipe.__call__).parameters:
-            stock = read_prompts(str(files("holdover.data") / "prompts.txt"))
-            calls = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(stock)]
-        elif prompts is None:
-            calls = [{"seed": seed} for seed in range(12)]
-        else:
+        pipe = _from_checkpoint(model, target, dtype)
+        pipe = _place(pipe, target, offload)
+        if prompts is not None and not _takes_prompts(pipe):
             raise ValueError(f"{type(pipe).__name__} takes no prompts. Leave them out, and it is tuned on seeds.")
+        calls = _stock_calls(pipe)
+        settings = ARGUMENTS.get(type(pipe).__name__, {})
     if prompts is not None:
         calls = [{"prompt": prompt} for prompt in prompts]
     return pipe, [{**settings, **call, **arguments} for call in calls]
 
 
-def _from_checkpoint(model: PathLike, device: torch.device, dtype: torch.dtype | None) -> Any:
+def _choose_device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind = name.partition(":")[0]
+    if kind != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or accelerator.type != kind:
+            raise ValueError(f"The device {name!r} is not available to this build of torch.")
+    return torch.device(name)
+
+
+def _takes_prompts(pipe: DiffusionPipeline) -> bool:
+    return "prompt" in inspect.signature(pipe.__call__).parameters
+
+
+def _stock_calls(pipe: DiffusionPipeline) -> list[dict[str, Any]]:
+    if not _takes_prompts(pipe):
+        return [{"seed": seed} for seed in range(12)]
+    prompts = read_prompts(str(files("holdover.data") / "prompts.txt"))
+    return [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
+
+
+def _checkpoint_name(model: PathLike) -> str:
     folder = Path(model).expanduser()
-    if not folder.is_dir() and (folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model))):
+    if folder.is_dir():
+        return str(folder)
+    if folder.exists() or not _HUB_NAME.fullmatch(str(model)):
         raise FileNotFoundError(
             f'{model} is not "demo", a diffusers folder or a hub name such as google/ddpm-cifar10-32.'
         )
-    name = str(folder if folder.is_dir() else model)
+    return str(model)
+
+
+def _from_checkpoint(model: PathLike, device: torch.device, dtype: torch.dtype | None) -> DiffusionPipeline:
+    name = _checkpoint_name(model)
     index = DiffusionPipeline.load_config(name)
     unconditional = index["_class_name"] in ("DDPMPipeline", "DDIMPipeline")
-    dtype = dtype or (torch.bfloat16 if device.type == "cuda" and not unconditional else torch.float32)
-    wan_vae = index.get("vae", [None, None])[1] == "AutoencoderKLWan"  # it loses quality below float32
+    if dtype is None:
+        dtype = torch.bfloat16 if device.type == "cuda" and not unconditional else torch.float32
+    has_wan_vae = index.get("vae", [None, None])[1] == "AutoencoderKLWan"  # it loses quality below float32
+    dtypes = {"default": dtype, "vae": torch.float32} if has_wan_vae else dtype
     # DDPM's own sampler takes 1,000 noisy steps, so its checkpoints run through DDIM.
-    pipe = (DDIMPipeline if unconditional else DiffusionPipeline).from_pretrained(
-        name, dtype={"default": dtype, "vae": torch.float32} if wan_vae else dtype, use_safetensors=True
-    )
+    pipeline_class = DDIMPipeline if unconditional else DiffusionPipeline
+    pipe = pipeline_class.from_pretrained(name, dtype=dtypes, use_safetensors=True)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
-def _place(pipe: Any, device: torch.device, offload: bool) -> Any:
+def _place(pipe: DiffusionPipeline, device: torch.device, offload: bool) -> DiffusionPipeline:
     if device.type == "cuda" and device.index is None:  # offloading would take it for the first GPU
         device = torch.device("cuda", torch.cuda.current_device())
     if offload:
