@@ -169,6 +169,21 @@ def test_export_asks_before_replacing_and_loads_back(tuner, tmp_path):
         tuner.wait(120)
 
 
+def test_the_frontier_joins_the_trials_that_no_faster_one_beats(wan):
+    study = study_of(*wan, metrics={"error": holdover.Metric(mean_error, higher_is_better=False)})
+    reference = study.evaluate(EAGER).samples[0].reference[None]
+    for name, flipped_bit, seconds in [("fast", 16, 1.0), ("beaten", 32, 2.0), ("good", 4, 3.0), ("tied", 4, 4.0)]:
+        study.add_outputs(name, [reference ^ flipped_bit], seconds, kind="Other")
+    others = {trial.label: trial for trial in study.trials if trial.kind == "Other"}
+    for metric in ("psnr", "error"):
+        line = plots.frontier(list(others.values()), metric).axes[0].lines[0]
+        assert list(line.get_xdata()) == [others["fast"].speedup, others["good"].speedup]
+
+
+def mean_error(reference, output):
+    return float(abs(reference.astype(float) - output).mean())
+
+
 def test_users_text_stays_text_in_plots(wan):
     pipe, call = wan
     study = study_of(pipe, {**call, "prompt": r"$\nonsense$ <i>"}, metrics={r"$\bad$": lambda a, b: 1.0})

@@ -1,7 +1,9 @@
 """Every plot, as a matplotlib `Figure`."""
 
 from holdover.plots.caches import block_chains, budget_curves, load_timeline, lookups
-from holdover.plots.steps import comparison, cosine_trace, frontier, quality_by_frame, standings
+from holdover.plots.cosines import cosine_trace
+from holdover.plots.frontiers import frontier, standings
+from holdover.plots.samples import comparison, quality_by_frame
 
 __all__ = [
     "block_chains", "budget_curves", "comparison", "cosine_trace", "frontier", "load_timeline", "lookups",

@@ -1,118 +1,154 @@
 """Plots of the exact caches."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from matplotlib import ticker
 from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
 
 from holdover import markup
 from holdover.exact.cache import Access
-from holdover.plots.drawing import BLUE, GREEN, GREY, INK, ORANGE, Plot, legend, new_plot, style
+from holdover.plots.drawing import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PALE_BLUE,
+    figure_of,
+    legend,
+    new_axes,
+    new_plot,
+    style,
+    whole_number_ticks,
+)
 from holdover.study.workload import Workload
 
+_MOST_LABELS = 24  # more modules or blocks than this cannot each have one
 
-def budget_curves(workload: Workload, budget: int | None = None, beside_lru: bool = False) -> Plot:
+
+def _unit_for(size: int) -> tuple[str, int]:
+    if size >= 2**30:
+        return "GiB", 2**30
+    if size >= 2**20:
+        return "MiB", 2**20
+    return "KiB", 2**10
+
+
+def budget_curves(workload: Workload, budget: int | None = None, beside_lru: bool = False) -> Figure:
     """Hit rate, bytes held and time saved against the budget, with the smallest that gets every hit."""
-    figure = new_plot(9, 2.5)
-    curves = {workload.eviction: workload.curve()} | ({"lru": workload.curve(eviction="lru")} if beside_lru else {})
-    top = curves[workload.eviction][-1].budget
-    name, unit = next(
-        (name, 2**bits) for name, bits in [("GiB", 30), ("MiB", 20), ("KiB", 10)] if top >> bits or bits == 10
-    )
+    curves = {workload.eviction: workload.curve()}
+    if beside_lru:
+        curves["lru"] = workload.curve(eviction="lru")
+    largest = curves[workload.eviction][-1].budget
+    unit_name, unit = _unit_for(largest)
     measures = [
         ("Hit rate (%)", "hit_rate", 100),
-        (f"Held ({name})", "bytes", 1 / unit),
+        (f"Held ({unit_name})", "bytes", 1 / unit),
         ("Saved a call (ms)", "seconds_saved", 1000),
     ]
+    looks = [(BLUE, "o"), (ORANGE, "s")]
+    every_hit = f"Every hit: {markup.size(workload.enough)}"
+
+    figure = new_plot(9, 2.5)
+    figure.set_layout_engine("constrained", rect=(0, 0, 1, 0.9))  # room for the legend
     grid = figure.subplots(1, 3)
-    for axes, (label, field, scale) in zip(grid, measures, strict=True):
-        for (eviction, curve), colour, marker in zip(curves.items(), (BLUE, ORANGE), "os", strict=False):
-            x, y = [point.budget / unit for point in curve], [getattr(point, field) * scale for point in curve]
-            axes.plot(x, y, color=colour, marker=marker, markersize=2.5, label=eviction if beside_lru else None)
-        axes.axvline(
-            workload.enough / unit, color=GREEN, linestyle="--", label=f"Every hit: {markup.size(workload.enough)}"
-        )
-        if budget is not None and budget <= top:
+    for axes, (ylabel, field, scale) in zip(grid, measures, strict=True):
+        for (eviction, curve), (colour, marker) in zip(curves.items(), looks, strict=False):
+            budgets = [point.budget / unit for point in curve]
+            values = [getattr(point, field) * scale for point in curve]
+            label = eviction if beside_lru else None
+            axes.plot(budgets, values, color=colour, marker=marker, markersize=2.5, label=label)
+        axes.axvline(workload.enough / unit, color=GREEN, linestyle="--", label=every_hit)
+        if budget is not None and budget <= largest:
             axes.axvline(budget / unit, color=INK, linewidth=1, label="Chosen")
-        style(axes, f"Budget ({name})", label)
+        style(axes, f"Budget ({unit_name})", ylabel)
         axes.set_ylim(bottom=0)
     grid[0].set_ylim(-2, 102)
-    legend(grid[0], loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2).set_in_layout(False)
-    figure.get_layout_engine().set(rect=(0, 0, 1, 0.9))
+    key = legend(grid[0], loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2)
+    key.set_in_layout(False)
     return figure
 
 
-def lookups(trace: Sequence[Access]) -> Plot:
+def lookups(trace: Sequence[Access]) -> Figure:
     """Hits and misses by module and step, from `Attachment.trace`."""
-    modules = {name: row for row, name in enumerate(dict.fromkeys(access.module for access in trace))}
-    if not modules:
+    if not trace:
         raise ValueError("This cache made no lookups in the latest call. Its report says why.")
-    grid = np.full((len(modules), max(access.step for access in trace) + 1), np.nan)
+    modules = list(dict.fromkeys(access.module for access in trace))
+    row_of = {module: row for row, module in enumerate(modules)}
+    steps = max(access.step for access in trace) + 1
+    reused = np.full((len(modules), steps), np.nan)
     for access in trace:
-        at = modules[access.module], access.step
-        grid[at] = np.fmin(grid[at], access.hits > 0)
-    axes = new_plot(8, 1.2 + 0.17 * min(len(modules), 24)).subplots()
-    axes.imshow(grid, aspect="auto", cmap=ListedColormap([ORANGE, "#bcd9f3"]), vmin=0, vmax=1, interpolation="nearest")
-    axes.scatter(*np.nonzero(grid == 0)[::-1], 10, INK, marker="x", linewidths=0.7, label="Computed")
-    axes.scatter([], [], 40, "#bcd9f3", marker="s", label="Reused")
-    every = -(-len(modules) // 24)
-    axes.set_yticks(
-        range(0, len(modules), every), [name.partition(".")[2] for name in modules][::every], parse_math=False
-    )
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        cell = (row_of[access.module], access.step)
+        reused[cell] = np.fmin(reused[cell], access.hits > 0)  # one miss marks the step as computed
+
+    axes = new_axes(8, 1.2 + 0.17 * min(len(modules), _MOST_LABELS))
+    colours = ListedColormap([ORANGE, PALE_BLUE])
+    axes.imshow(reused, aspect="auto", cmap=colours, vmin=0, vmax=1, interpolation="nearest")
+    missed_rows, missed_steps = np.nonzero(reused == 0)
+    axes.scatter(missed_steps, missed_rows, s=10, c=INK, marker="x", linewidths=0.7, label="Computed")
+    axes.scatter([], [], s=40, c=PALE_BLUE, marker="s", label="Reused")
+    labelled = range(0, len(modules), math.ceil(len(modules) / _MOST_LABELS))
+    labels = [modules[row].partition(".")[2] for row in labelled]
+    axes.set_yticks(labelled, labels, parse_math=False)
+    whole_number_ticks(axes)
     style(axes, "Step")
     axes.grid(False)
     legend(axes, loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
-    return axes.figure
+    return figure_of(axes)
 
 
-def block_chains(chains: Mapping[str, Sequence[bytes]]) -> Plot:
+def block_chains(chains: Mapping[str, Sequence[bytes]]) -> Figure:
     """Each prompt's chain of block keys. Blocks that an earlier prompt already has are filled."""
-    axes = new_plot(9, 0.9 + 0.7 * len(chains)).subplots()
+    axes = new_axes(9, 0.9 + 0.7 * len(chains))
     seen: set[bytes] = set()
     longest = max(map(len, chains.values()))
     for row, (label, keys) in enumerate(chains.items()):
         axes.plot([0, len(keys) - 1], [row, row], color=GREY, linewidth=1, zorder=1)
         axes.text(-0.42, row - 0.28, textwrap.shorten(label, 110), fontsize=9, color=INK, parse_math=False)
-        for at, key in enumerate(keys):
-            fill, edge = ("#bcd9f3", BLUE) if key in seen else ("white", ORANGE)
-            axes.barh(row, 0.84, 0.4, at - 0.42, color=fill, edgecolor=edge, zorder=2)
-            if longest <= 24:
-                axes.text(at, row, key.hex()[:4], ha="center", va="center", fontsize=7, family="monospace")
+        for block, key in enumerate(keys):
+            fill = PALE_BLUE if key in seen else "white"
+            edge = BLUE if key in seen else ORANGE
+            axes.barh(row, width=0.84, height=0.4, left=block - 0.42, color=fill, edgecolor=edge, zorder=2)
+            if longest <= _MOST_LABELS:
+                axes.text(block, row, key.hex()[:4], ha="center", va="center", fontsize=7, family="monospace")
         seen.update(keys)
     axes.set(yticks=[], ylim=(len(chains) - 0.6, -0.6), xlim=(-0.6, longest - 0.4))
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    whole_number_ticks(axes)
     style(axes, "Block (filled: reused; hollow: computed)")
     axes.grid(False)
     axes.spines["left"].set_visible(False)
-    return axes.figure
+    return figure_of(axes)
 
 
-def load_timeline(times: Sequence[Mapping[str, Any]]) -> Plot:
+def load_timeline(times: Sequence[Mapping[str, float | None]]) -> Figure:
     """Loading against compute, from the prefix cache's "load_times". A layer computes until the next is needed."""
-    axes = new_plot(8, 3.4).subplots()
-    spans: dict[str, list[Any]] = {"Loading": [], "Waiting": [], "Computing": []}
-    for layer, (now, following) in enumerate(zip(times, [*times[1:], {}], strict=True)):
-        spans["Loading"].append((layer, now["started"], now["loaded"]))
-        spans["Waiting"].append((layer, now["needed"], now["received"]))
-        spans["Computing"].append((layer, now["received"], following.get("needed")))
-    for (label, rows), colour, hatch in zip(spans.items(), (ORANGE, INK, BLUE), ("////", "", ""), strict=True):
-        layers, starts, ends = np.array(rows, float).T
+
+    def moments(name: str) -> np.ndarray:
+        return np.array([layer[name] for layer in times], float)
+
+    next_needed = np.append(moments("needed")[1:], np.nan)
+    phases = [
+        ("Loading", moments("started"), moments("loaded"), ORANGE, "////"),
+        ("Waiting", moments("needed"), moments("received"), INK, ""),
+        ("Computing", moments("received"), next_needed, BLUE, ""),
+    ]
+    axes = new_axes(8, 3.4)
+    for label, starts, ends, colour, hatch in phases:
         axes.barh(
-            layers,
-            (ends - starts) * 1000,
-            0.8,
-            starts * 1000,
+            range(len(times)),
+            width=(ends - starts) * 1000,
+            height=0.8,
+            left=starts * 1000,
             color=colour,
             hatch=hatch,
             edgecolor="white",
-            lw=0,
+            linewidth=0,
             label=label,
         )
     axes.invert_yaxis()
     style(axes, "Milliseconds since the load began", "Layer")
     legend(axes, loc="upper right")
-    return axes.figure
+    return figure_of(axes)

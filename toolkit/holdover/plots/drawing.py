@@ -5,10 +5,18 @@ import re
 from html import escape
 from typing import Any
 
+from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 
 INK = "#222223"  # becomes the page's text colour in a widget
-BLUE, ORANGE, GREEN, PINK, GREY = "#2b83d6", "#e07b00", "#12a079", "#cc6fa7", "#8a8a8a"
+BLUE = "#2b83d6"
+PALE_BLUE = "#bcd9f3"
+ORANGE = "#e07b00"
+GREEN = "#12a079"
+PINK = "#cc6fa7"
+GREY = "#8a8a8a"
 
 
 class Plot(Figure):
@@ -20,16 +28,24 @@ class Plot(Figure):
         return buffer.getvalue()
 
 
-def new_plot(width: float = 6.4, height: float = 3.4) -> Any:
+def new_plot(width: float = 6.4, height: float = 3.4) -> Plot:
     return Plot((width, height), dpi=100, layout="constrained")
 
 
-def style(axes: Any, xlabel: str = "", ylabel: str = "", title: str = "") -> None:
+def new_axes(width: float = 6.4, height: float = 3.4) -> Axes:
+    return new_plot(width, height).subplots()
+
+
+def figure_of(axes: Axes) -> Figure:
+    """The whole figure, also for axes in a subfigure."""
+    return axes.figure.figure
+
+
+def style(axes: Axes, xlabel: str = "", ylabel: str = "", title: str = "") -> None:
     """Labels are set as plain text, so a dollar sign in a prompt or a metric's name starts no formula."""
-    text = {"color": INK, "parse_math": False}
-    axes.set_xlabel(xlabel, fontsize=9, **text)
-    axes.set_ylabel(ylabel, fontsize=9, **text)
-    axes.set_title(title, fontsize=10, loc="left", **text)
+    axes.set_xlabel(xlabel, fontsize=9, color=INK, parse_math=False)
+    axes.set_ylabel(ylabel, fontsize=9, color=INK, parse_math=False)
+    axes.set_title(title, fontsize=10, loc="left", color=INK, parse_math=False)
     axes.tick_params(which="both", colors=INK, labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(INK)
@@ -37,8 +53,13 @@ def style(axes: Any, xlabel: str = "", ylabel: str = "", title: str = "") -> Non
     axes.set_axisbelow(True)
 
 
-def legend(axes: Any, **options: Any) -> Any:
-    made = axes.legend(*axes.get_legend_handles_labels(), frameon=False, fontsize=8, labelcolor=INK, **options)
+def whole_number_ticks(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+
+
+def legend(axes: Axes, **options: Any) -> Legend:
+    handles, labels = axes.get_legend_handles_labels()
+    made = axes.legend(handles, labels, frameon=False, fontsize=8, labelcolor=INK, **options)
     for text in made.get_texts():
         text.set_parse_math(False)
     return made
@@ -47,10 +68,9 @@ def legend(axes: Any, **options: Any) -> Any:
 def inline(figure: Figure, description: str) -> str:
     """The figure as inline SVG that takes the page's text colour and its container's width."""
     buffer = io.StringIO()
-    figure.savefig(
-        buffer, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    )
-    svg = buffer.getvalue()
-    svg = re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], flags=re.DOTALL)  # it would style the whole page
+    no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
+    svg = buffer.getvalue().partition("<svg")[2]
+    svg = re.sub(r"<style.*?</style>", "", svg, flags=re.DOTALL)  # it would style the whole page
     opening = f'<svg role="img" aria-label="{escape(description)}" style="width:100%;height:auto;display:block"'
-    return opening + svg.removeprefix("<svg").replace(INK, "currentColor")
+    return opening + svg.replace(INK, "currentColor")

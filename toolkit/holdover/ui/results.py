@@ -7,8 +7,9 @@ from typing import Any
 import ipywidgets as w
 
 from holdover import markup
-from holdover.plots import steps as step_plots
+from holdover import plots as step_plots
 from holdover.plots.drawing import Plot, inline, new_plot
+from holdover.plots.frontiers import metric_label
 from holdover.study.study import Study
 from holdover.study.trial import FEWER_STEPS, Trial
 from holdover.ui.controls import Quiet
@@ -45,7 +46,7 @@ class Results:
             description="Worst", tooltip="Show the sample with the lowest PSNR", layout={"width": "72px"}
         )
         self.trials = w.Dropdown(description="Trial", **_PICKER)
-        metrics = [(step_plots.metric_label(name), name) for name in ["psnr", *study.metrics]]
+        metrics = [(metric_label(name), name) for name in ["psnr", *study.metrics]]
         self.metric = w.Dropdown(description="Axis", options=metrics, style=_PICKER["style"], layout={"width": "190px"})
         self.pictures = w.VBox([w.HBox([self.sample, self.worst]), self.viewer.view, self.frames])
         plots = w.HBox([self.frontier, self.trace], layout={"flex_flow": "row wrap"})
@@ -128,7 +129,7 @@ class Results:
             f"Tuner (run the cell for its sliders): {trial.label}, {trial.speedup:.1f}x, {trial.psnr:.1f} dB",
             parse_math=False,
         )
-        top, bottom = figure.subfigures(2, height_ratios=[1.15, 1])
+        top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[1.15, 1]).flat
         step_plots.comparison(trial, figure=top)
         left, right = bottom.subplots(1, 2)
         step_plots.frontier(self._study.trials, "psnr", trial, left)

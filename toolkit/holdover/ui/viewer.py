@@ -10,7 +10,7 @@ import ipywidgets as w
 import numpy as np
 from PIL import Image
 
-from holdover.plots.steps import DIFFERENCE_RANGE, panels
+from holdover.plots.samples import DIFFERENCE_RANGE, panels
 from holdover.study.trial import Sample
 
 _LARGEST = 640  # pixels a side that are sent to the browser
