@@ -1,8 +1,11 @@
 """The tuner through its widgets, without a browser."""
 
 import base64
+import io
+import re
 import threading
 
+import matplotlib
 import pytest
 from pydantic import Field
 
@@ -184,11 +187,30 @@ def mean_error(reference, output):
     return float(abs(reference.astype(float) - output).mean())
 
 
+def drawn_text(figure):
+    """The figure as SVG in which plain text stays one string, while a formula falls apart into glyphs."""
+    buffer = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(buffer, format="svg")
+    return buffer.getvalue()
+
+
 def test_users_text_stays_text_in_plots(wan):
     pipe, call = wan
-    study = study_of(pipe, {**call, "prompt": r"$\nonsense$ <i>"}, metrics={r"$\bad$": lambda a, b: 1.0})
+    study = study_of(pipe, {**call, "prompt": "$x^2$ <i>"}, metrics={"$y_1$ <b>": lambda a, b: 1.0})
     trial = study.evaluate(EAGER)
-    study.add_outputs(r"$\worse$", [trial.samples[0].output[None]], 1.0)
-    figures = [plots.frontier(study.trials, r"$\bad$"), plots.comparison(trial), plots.cosine_trace(trial)]
-    assert all(figure._repr_png_() for figure in figures)
-    assert "<i>" not in Tuner(study).wait(120).results.viewer.pictures.value
+    study.add_outputs(r"$\nonsense$", [trial.samples[0].output[None]], 1.0)
+
+    frontier = drawn_text(plots.frontier(study.trials, "$y_1$ <b>"))
+    assert ">$y_1$ &lt;b&gt;</text>" in frontier
+    assert r">$\nonsense$</text>" in frontier
+    assert re.search(r">[^<]*\$x\^2\$ &lt;i&gt;[^<]*</text>", drawn_text(plots.comparison(trial)))
+
+    tuner = Tuner(study).wait(120)
+    tuner.results.metric.value = "$y_1$ <b>"
+    tuner.wait(120)
+    pictures = tuner.results.viewer.pictures.value
+    assert pictures.count("$x^2$ &lt;i&gt;") == 3
+    assert "<i>" not in pictures
+    assert 'aria-label="$y_1$ &lt;b&gt; against' in tuner.results.frontier.value
+    tuner.close()
