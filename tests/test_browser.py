@@ -14,13 +14,20 @@ import lab
 pytestmark = pytest.mark.skipif(lab.CHROMIUM is None, reason="no Chromium on PATH or in HOLDOVER_CHROMIUM")
 expect.set_options(timeout=180_000)
 
-OPEN = """import holdover, numpy
+OPEN = """import gc, weakref, holdover, numpy
+from ipywidgets.widgets.widget import _instances
 pipe, calls = holdover.demo()
 study = holdover.Study(pipe, calls[:3])
+before = set(_instances)  # loading leaves a progress bar
 (tuner := holdover.Tuner(study))"""
 MEANWHILE = """output = numpy.rint(holdover.run(pipe, calls[1]).frames * 255)
 print("uncached:", numpy.array_equal(output, study.references[1].output()))"""
 KEEP = 'numpy.save("shown.npy", tuner.trial.samples[0].output); print("kept")'
+CLOSE = """denoiser = weakref.ref(pipe.transformer)
+tuner.close()
+del tuner, study, pipe
+gc.collect()
+print("left:", len(set(_instances) ^ before), "widgets and", denoiser())"""
 APPLY = """import holdover, numpy
 pipe, calls = holdover.demo()
 with holdover.attach(pipe, holdover.Config.load("tuned.json")):
@@ -28,7 +35,7 @@ with holdover.attach(pipe, holdover.Config.load("tuned.json")):
 
 
 def test_from_a_slider_to_another_process(tmp_path):
-    with lab.notebook(tmp_path, [OPEN, MEANWHILE, KEEP]) as page:
+    with lab.notebook(tmp_path, [OPEN, MEANWHILE, KEEP, CLOSE]) as page:
         tuner = page.locator(".holdover-tuner")
         status, picture = tuner.get_by_role("status"), tuner.locator("img[alt^=Cached]")
 
@@ -93,6 +100,10 @@ def test_from_a_slider_to_another_process(tmp_path):
         expect(tuner.get_by_label("Trial", exact=True)).to_contain_text("VelocitySkip")
         settled("Threshold")
         look("steps-dark")
+
+        lab.run_cell(page, 3)
+        expect(page.locator(".jp-OutputArea-output", has_text="left:")).to_contain_text("left: 0 widgets and None")
+        expect(tuner).to_have_count(0)
 
     assert holdover.Config.load(tmp_path / "tuned.json").tuned.measured["steps"] == 6
     subprocess.run([sys.executable, "-c", APPLY], cwd=tmp_path, check=True)

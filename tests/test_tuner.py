@@ -1,18 +1,23 @@
 """The tuner through its widgets, without a browser."""
 
 import base64
+import gc
 import io
 import re
 import threading
+import weakref
 
+import ipywidgets
 import matplotlib
 import pytest
+from ipywidgets.widgets.widget import _instances
 from pydantic import Field
 
 import holdover
 import zoo
 from conftest import EAGER, count_calls, render, same, study_of
 from holdover import Config, Tuner, VelocitySkip, plots
+from holdover.ui import picker, worker
 
 
 class Strided(holdover.StepPolicy):
@@ -214,3 +219,140 @@ def test_users_text_stays_text_in_plots(wan):
     assert "<i>" not in pictures
     assert 'aria-label="$y_1$ &lt;b&gt; against' in tuner.results.frontier.value
     tuner.close()
+
+
+# Closing
+
+
+def open_widgets():
+    return set(_instances)
+
+
+def is_freed(reference):
+    gc.collect()
+    return reference() is None
+
+
+def open_alone(start=EAGER):
+    """A tuner that alone holds its study and pipeline, and a weak reference to the denoiser."""
+    pipe, call = zoo.build("wan")
+    return Tuner(study_of(pipe, call), start), weakref.ref(pipe.transformer)
+
+
+def test_closing_leaves_no_widget_and_frees_the_pipeline():
+    before = open_widgets()
+    tuner, denoiser = open_alone()
+    tuner.wait(120).tabs.selected_index = 1
+    tuner.wait(120).controls["VelocitySkip"].add.click()
+    pipe = weakref.ref(tuner.wait(120).study.pipe)
+    tuner.close()
+    assert open_widgets() == before
+    assert is_freed(pipe) and is_freed(denoiser)  # with the tuner still here, as in a notebook's output history
+
+
+def test_an_error_that_nobody_collected_does_not_hold_the_pipeline():
+    tuner, denoiser = open_alone(Strided())
+    failed = threading.Event()
+    tuner.wait(120).worker.messages.value = ""
+    tuner.worker.messages.observe(lambda _: failed.set(), "value")
+    tuner.controls["Strided"].fields["fail"].value = True
+    assert failed.wait(60)
+    assert "ZeroDivisionError" in tuner.worker.messages.value
+    tuner.close()
+    assert is_freed(denoiser)
+
+
+def test_replaced_widgets_do_not_pile_up(tuner):
+    config = tuner.config
+    count = len(open_widgets())
+    tiers = tuner.controls["VelocitySkip"]
+    for _ in range(3):
+        tiers.add.click()
+        tiers.remove.click()
+        tuner.load(Config(steps=VelocitySkip(), prefix=True))
+        tuner.wait(120).load(config)
+        tuner.wait(120)
+    assert len(open_widgets()) == count
+
+
+def test_closing_waits_for_the_running_step():
+    before = open_widgets()
+    tuner, denoiser = open_alone()
+    inside, go, ran = hold_denoiser(tuner.wait(120).study.pipe)
+    tuner.sweep.click()
+    assert inside.wait(60)
+    threading.Timer(0.2, go.set).start()
+    tuner.close()
+    assert open_widgets() == before
+    assert is_freed(denoiser)
+    assert len(ran) == 1
+
+
+def test_a_job_that_outlives_the_tuner_makes_no_widgets(monkeypatch):
+    inside, go, threads = threading.Event(), threading.Event(), []
+
+    def stall_before_the_controls_are_made(cosines):
+        threads.append(threading.current_thread())
+        inside.set()
+        go.wait(60)
+        return -3.0, 0.0
+
+    monkeypatch.setattr(picker, "threshold_range", stall_before_the_controls_are_made)
+    monkeypatch.setattr(worker, "CLOSE_TIMEOUT", 0.01)
+    before = open_widgets()
+    tuner, denoiser = open_alone()
+    assert inside.wait(60)
+    tuner.close()
+    assert open_widgets() == before
+    go.set()
+    threads[0].join(60)
+    assert open_widgets() == before
+    assert is_freed(denoiser)
+
+
+def test_a_callback_on_the_worker_may_close_the_tuner():
+    before = open_widgets()
+    tuner, denoiser = open_alone()
+    closed, threads = threading.Event(), []
+
+    def close(_):
+        threads.append(threading.current_thread())
+        tuner.close()
+        closed.set()
+
+    tuner.wait(120).results.summary.observe(close, "value")
+    tuner.controls["VelocitySkip"].tiers[0].countdown.value = 1
+    assert closed.wait(60)
+    threads[0].join(60)
+    assert open_widgets() == before
+    assert is_freed(denoiser)
+
+
+def test_a_closed_tuner_says_so(tuner):
+    countdown = tuner.controls["VelocitySkip"].tiers[0].countdown
+    tuner.close()
+    tuner.close()
+    uses = [
+        tuner.wait,
+        lambda: tuner.trial,
+        lambda: tuner.config,
+        lambda: tuner.load(Config()),
+        lambda: setattr(countdown, "value", 1),
+    ]
+    for use in uses:
+        with pytest.raises(RuntimeError, match="This tuner is closed"):
+            use()
+    assert repr(tuner) == "Tuner(closed)"
+    assert not hasattr(tuner, "misspelt")
+
+
+def test_closing_spares_the_widgets_of_the_user_and_of_another_tuner(tuner):
+    button, layout = ipywidgets.Button(), ipywidgets.Layout()
+    before = open_widgets()
+    other = Tuner(tuner.study).wait(120)
+    other.children += (button,)
+    other.sweep.layout = layout
+    other.close()
+    assert open_widgets() == before
+    tuner.controls["VelocitySkip"].tiers[0].countdown.value = 3
+    assert tuner.wait(120).config.steps.countdowns == (3,)

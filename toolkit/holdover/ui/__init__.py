@@ -1,1 +1,1 @@
-"""Plots and widgets. They read a study and never run a model themselves."""
+"""The tuner's widgets. They read a study and never run a model themselves."""

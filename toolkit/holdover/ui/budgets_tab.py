@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets as w
+from traitlets import Bunch
 
 from holdover import markup
 from holdover.config import Config
@@ -12,7 +12,7 @@ from holdover.exact.cache import MIB
 from holdover.plots.caches import budget_curves
 from holdover.plots.drawing import inline
 from holdover.study.workload import Workload
-from holdover.ui.controls import Quiet
+from holdover.ui.widgets import Quiet, WidgetGroup
 
 TITLES = {
     "cross_attention": "Cross-attention K/V",
@@ -20,82 +20,126 @@ TITLES = {
     "encoders": "Encoder outputs",
     "prefix": "Prefix blocks",
 }
+_INTRO = (
+    "The study's calls are recorded once under the current steps, then replayed twice over through the real "
+    "store. Leave room for longer prompts and larger batches."
+)
+
+
+def budgets_of(config: Config) -> dict[str, int]:
+    """The budget of each cache that is on."""
+    caches = {name: getattr(config, name) for name in TITLES}
+    return {name: cache.budget for name, cache in caches.items() if cache is not None}
 
 
 class Budget:
     """`bytes` is exact. The slider is logarithmic, and sets it only when moved."""
 
-    def __init__(self, name: str, budget: int, changed: Callable[[], None]) -> None:
-        self.name, self.bytes, self._changed, self._quiet = name, budget, changed, Quiet()
+    def __init__(self, widgets: WidgetGroup, name: str, budget: int, changed: Callable[[], None]) -> None:
+        self.widgets = widgets
+        self.name = name
+        self.bytes = budget
         self.workload: Workload | None = None
-        self._drawn = (0, 0)
-        self.slider = w.FloatLogSlider(
-            description=TITLES[name], base=2, min=0, max=14, step=0.1, readout=False, continuous_update=False,
-            style={"description_width": "130px"}, layout={"flex": "1", "width": "auto"},
-        )  # fmt: skip
-        self.readout, self.text, self.plot = w.Label(layout={"width": "80px"}), w.HTML(), w.HTML()
-        self.smallest = w.Button(description="Smallest with every hit", disabled=True, layout={"width": "180px"})
-        self.view = w.VBox(
-            [w.HBox([self.slider, self.readout, self.smallest]), self.text, self.plot], layout={"margin": "0 0 14px 0"}
+        self._changed = changed
+        self._quiet = Quiet()
+        self._drawn: tuple[int, int] | None = None  # the workload's id, and the budget
+
+        self.slider = widgets.make(
+            w.FloatLogSlider,
+            description=TITLES[name],
+            base=2,
+            min=0,
+            max=14,
+            step=0.1,
+            readout=False,
+            continuous_update=False,
+            style={"description_width": "130px"},
+            layout={"flex": "1", "width": "auto"},
         )
-        self.place()
-        self.slider.observe(lambda change: self._quiet.on or self._set(round(change.new * MIB)), "value")
-        self.smallest.on_click(lambda _: self.workload and self._set(self.workload.enough))
+        self.readout = widgets.make(w.Label, layout={"width": "80px"})
+        self.smallest = widgets.make(
+            w.Button, description="Smallest with every hit", disabled=True, layout={"width": "180px"}
+        )
+        self.text = widgets.make(w.HTML)
+        self.plot = widgets.make(w.HTML)
+        slider_row = widgets.make(w.HBox, [self.slider, self.readout, self.smallest])
+        self.view = widgets.make(w.VBox, [slider_row, self.text, self.plot], layout={"margin": "0 0 14px 0"})
+        self.place_slider()
+        self.slider.observe(self._slid, "value")
+        self.smallest.on_click(self._take_smallest)
+
+    def _slid(self, change: Bunch) -> None:
+        if not self._quiet.on:
+            self._set(round(change.new * MIB))
+
+    def _take_smallest(self, _: w.Button) -> None:
+        if self.workload is not None:
+            self._set(self.workload.enough)
 
     def _set(self, budget: int) -> None:
         self.bytes = budget
-        self.place()
+        self.place_slider()
         self._changed()
 
-    def place(self) -> None:
-        sizes = [
-            max(1, self.bytes),
-            *([self.workload.enough // 32 + 1, self.workload.enough * 2 + 1] if self.workload else []),
-        ]
+    def place_slider(self) -> None:
+        """Move it to `bytes`, in a range that also covers what the workload needs."""
+        position = max(1, self.bytes)
+        in_range = [position]
+        if self.workload is not None:
+            in_range.append(self.workload.enough // 32 + 1)
+            in_range.append(self.workload.enough * 2 + 1)
+        lowest_power = math.floor(math.log2(min(in_range) / MIB))
+        highest_power = math.ceil(math.log2(max(in_range) / MIB))
         with self._quiet:
-            self.slider.min = min(self.slider.min, math.floor(math.log2(min(sizes) / MIB)))
-            self.slider.max = max(self.slider.max, math.ceil(math.log2(max(sizes) / MIB)))
-            self.slider.value, self.readout.value = sizes[0] / MIB, markup.size(self.bytes)
+            self.slider.min = min(self.slider.min, lowest_power)
+            self.slider.max = max(self.slider.max, highest_power)
+            self.slider.value = position / MIB
+            self.readout.value = markup.size(self.bytes)
 
     def draw(self) -> None:
         workload = self.workload
         if workload is None or self._drawn == (id(workload), self.bytes):
             return
         self._drawn = (id(workload), self.bytes)
-        self.smallest.disabled = not workload.unlimited.hits
-        self.text.value, self.plot.value = markup.notes([f"Stepped aside: {r}." for r in workload.reasons], "info"), ""
-        if workload.lookups:
-            now = workload.replay(self.bytes)
-            figures = f"{now.hit_rate:.1%} of lookups hit, {markup.size(now.bytes)} is held"
-            self.text.value += f"{figures}, and {now.seconds_saved * 1000:.3g} ms of computing is saved a call."
-            self.plot.value = inline(
-                budget_curves(workload, self.bytes), f"{TITLES[self.name]} against budget. {figures}"
-            )
-        elif not workload.reasons:
-            self.text.value = "These calls make no lookups."
+        self.smallest.disabled = workload.unlimited.hits == 0
+        reasons = markup.notes([f"Stepped aside: {reason}." for reason in workload.reasons], "info")
+        if not workload.lookups:
+            self.text.value = reasons or "These calls make no lookups."
+            self.plot.value = ""
+            return
+        outcome = workload.replay(self.bytes)
+        figures = f"{outcome.hit_rate:.1%} of lookups hit, {markup.size(outcome.bytes)} is held"
+        saving = f"{outcome.seconds_saved * 1000:.3g} ms of computing is saved a call"
+        self.text.value = f"{reasons}{figures}, and {saving}."
+        curves = budget_curves(workload, self.bytes)
+        self.plot.value = inline(curves, f"{TITLES[self.name]} against budget. {figures}")
 
 
 class BudgetsTab:
-    def __init__(self, config: Config, changed: Callable[[], None]) -> None:
+    def __init__(self, widgets: WidgetGroup, config: Config, changed: Callable[[], None]) -> None:
+        self._widgets = widgets
         self._changed = changed
-        self.view = w.VBox()
+        self.budgets: dict[str, Budget] = {}
+        self.recorded: Config | None = None  # what the workloads on display were recorded under
+        self._intro = widgets.make(w.HTML, markup.notes([_INTRO], "info"))
+        self.view = widgets.make(w.VBox)
         self.restore(config)
 
     def restore(self, config: Config) -> None:
-        self.budgets = {
-            name: Budget(name, part.budget, self._changed) for name in TITLES if (part := getattr(config, name))
-        }
-        self.recorded: Any = None
-        intro = (
-            "The study's calls are recorded once under the current steps, then replayed twice over through the real "
-            "store. Leave room for longer prompts and larger batches."
-        )
-        self.view.children = [w.HTML(markup.notes([intro], "info")), *(budget.view for budget in self.budgets.values())]
+        rows = {}
+        for name, budget in budgets_of(config).items():
+            rows[name] = Budget(self._widgets.subgroup(), name, budget, self._changed)
+        replaced = self.budgets
+        self.budgets = rows
+        self.recorded = None
+        self.view.children = [self._intro, *(row.view for row in rows.values())]
+        for row in replaced.values():
+            row.widgets.close()
 
     def show(self, workloads: dict[str, Workload]) -> None:
         for name, budget in self.budgets.items():
             budget.workload = workloads.get(name)
-            budget.place()
+            budget.place_slider()
         self.draw()
 
     def draw(self) -> None:
@@ -105,10 +149,12 @@ class BudgetsTab:
     def apply(self, config: Config, base: Config) -> Config:
         """`config` with the caches of `base` and the sliders' budgets."""
         caches = {name: getattr(base, name) for name in TITLES}
-        caches |= {name: caches[name].model_copy(update={"budget": b.bytes}) for name, b in self.budgets.items()}
-        changed = config.replace(**caches, on_mismatch=base.on_mismatch)
-        if config.tuned is None or all(getattr(config, name) == cache for name, cache in caches.items()):
-            return changed
-        # The time was measured under other budgets.
-        measured = {"estimated_speedup" if k == "speedup" else k: v for k, v in config.tuned.measured.items()}
-        return changed.replace(tuned=config.tuned.model_copy(update={"measured": measured}))
+        for name, budget in self.budgets.items():
+            caches[name] = caches[name].model_copy(update={"budget": budget.bytes})
+        applied = config.replace(**caches, on_mismatch=base.on_mismatch)
+        same_caches = all(getattr(config, name) == cache for name, cache in caches.items())
+        if config.tuned is None or same_caches:
+            return applied
+        renamed = {"speedup": "estimated_speedup"}  # the time was measured under other budgets
+        measured = {renamed.get(name, name): value for name, value in config.tuned.measured.items()}
+        return applied.replace(tuned=config.tuned.model_copy(update={"measured": measured}))

@@ -1,26 +1,26 @@
 """`Tuner`: the widget. It turns events into jobs for the worker, and the jobs into results."""
 
 import base64
-from collections.abc import Callable
-from typing import Any
+import enum
+from typing import Any, Self
 
 import ipywidgets as w
 
 from holdover.config import Config
 from holdover.steps.plan import FittedPlan
-from holdover.steps.policy import FixedMask, StepPolicy, VelocitySkip
+from holdover.steps.policy import StepPolicy, VelocitySkip
 from holdover.study.metrics import PSNR_CAP
-from holdover.study.search import threshold_range
 from holdover.study.study import Study
 from holdover.study.trial import FEWER_STEPS, Trial
 from holdover.ui.budgets_tab import BudgetsTab
-from holdover.ui.controls import ROW, FieldControls, PlanControls, Quiet, Recipe, VelocityControls
+from holdover.ui.controls import GROWING, ROW_STYLE, PlanCounts, Recipe
 from holdover.ui.export_tab import ExportTab
+from holdover.ui.picker import PolicyPicker
 from holdover.ui.results import Results
-from holdover.ui.worker import Worker
+from holdover.ui.widgets import TunerClosed, WidgetGroup
+from holdover.ui.worker import Job, Worker
 
-# The worker's lanes. Long work gives way to a redraw, and then goes on from what it had finished.
-REDRAW, BUDGET, STEPS, RECORD, TIMING = range(5)
+_TABS = ("Steps", "Budgets", "Export")
 _STYLE = """<style>
 .holdover-tuner { color: var(--jp-ui-font-color1); }
 .holdover-tuner .widget-box { overflow: visible; }
@@ -29,6 +29,37 @@ _STYLE = """<style>
 .holdover-tuner td:first-child { white-space: nowrap; }
 .holdover-stale { opacity: 0.4; }
 </style>"""
+# A closed tuner drops these, as each can lead to the pipeline and a notebook's output history keeps the tuner.
+_PARTS = (
+    "study",
+    "worker",
+    "picker",
+    "policy",
+    "controls",
+    "results",
+    "budgets",
+    "export",
+    "target",
+    "find",
+    "sweep",
+    "tabs",
+)
+
+
+class Lane(enum.IntEnum):
+    """Work in a later lane gives way to an earlier one, and then goes on from what it had finished."""
+
+    REDRAW = 0
+    BUDGET = 1
+    STEPS = 2
+    RECORD = 3
+    TIMING = 4
+
+
+def _policy_of(trial: Trial | None) -> StepPolicy | None:
+    if trial is None or trial.setting is None:
+        return None
+    return trial.setting.config.steps
 
 
 class Tuner(w.VBox):
@@ -37,47 +68,61 @@ class Tuner(w.VBox):
     `start` is the config or policy to open with. Without one, it opens on the study's latest trial, or on a plan.
     """
 
+    _is_open = False  # ipywidgets also closes a tuner whose `__init__` raised
+
     def __init__(self, study: Study, start: Config | StepPolicy | None = None) -> None:
         if not isinstance(study, Study) or not isinstance(start, Config | StepPolicy | None):
             raise TypeError("Tuner takes a Study, and optionally a Config or a step policy to start from.")
-        self.study, self.controls = study, dict[str, Any]()
-        self._start = Config(steps=start) if isinstance(start, StepPolicy) else start
-        self._base, self._quiet = (self._start or Config()).replace(steps=None, tuned=None), Quiet()
-        self.worker = Worker(study.pipe, self._show_last)
-        self.results = Results(study, lambda: self.worker.submit(self.results.draw, REDRAW), self._choose)
-        self.budgets = BudgetsTab(self._base, lambda: self.worker.submit(self.budgets.draw, BUDGET))
-        self.export = ExportTab(lambda: self.config, self.load, self.worker.showing_errors)
-        self.policy = w.Dropdown(description="Policy", disabled=True, **ROW)
-        self.target = w.BoundedFloatText(
-            35, min=1, max=PSNR_CAP, step=1, description="PSNR (dB)", **ROW | {"layout": {"width": "170px"}}
+        config = start if isinstance(start, Config) else Config(steps=start)
+        self.study = study
+        self._base = config.replace(steps=None, tuned=None)
+        widgets = WidgetGroup()
+        self._widgets = widgets
+
+        self.worker = Worker(widgets, study.pipe, on_stop=self._show_last)
+        self.picker = PolicyPicker(widgets, study, moved=self._moved)
+        self.policy = self.picker.dropdown
+        self.controls: dict[str, Any] = self.picker.controls  # by policy name, each of its own class
+        self.results = Results(widgets, study, redraw=self._redraw_results, choose=self._trial_chosen)
+        self.budgets = BudgetsTab(widgets, self._base, changed=self._redraw_budgets)
+        self.export = ExportTab(widgets, lambda: self.config, self.load, self.worker.showing_errors)
+        self.target = widgets.make(
+            w.BoundedFloatText,
+            value=35,
+            min=1,
+            max=PSNR_CAP,
+            step=1,
+            description="PSNR (dB)",
+            style=ROW_STYLE,
+            layout={"width": "170px"},
         )
-        self.find = w.Button(
-            description="Find fastest",
-            tooltip="Find the fastest setting at this quality",
-            layout={"flex": "1", "width": "auto"},
+        self.find = widgets.make(
+            w.Button, description="Find fastest", tooltip="Find the fastest setting at this quality", layout=GROWING
         )
-        self.sweep = w.Button(description="Sweep", tooltip="Try this policy across its range", layout={"width": "auto"})
-        self._sliders = w.VBox()
-        left = [self.policy, self._sliders, w.HBox([self.target, self.find]), self.sweep, self.results.summary]
-        self.results.pictures.layout = w.Layout(flex="3 1 380px", min_width="0")
-        top = w.HBox(
-            [
-                w.VBox(left, layout={"flex": "1 1 320px", "max_width": "420px", "margin": "0 14px 0 0"}),
-                self.results.pictures,
-            ]
+        self.sweep = widgets.make(
+            w.Button, description="Sweep", tooltip="Try this policy across its range", layout={"width": "auto"}
         )
-        top.layout.flex_flow = "row wrap"
-        pages = [w.VBox([top, self.results.history]), self.budgets.view, self.export.view]
-        self.tabs = w.Tab(pages, titles=["Steps", "Budgets", "Export"])
-        super().__init__(
-            [w.HTML(_STYLE, layout={"display": "none"}), self.worker.view, self.tabs], layout={"max_width": "1200px"}
-        )
+        self.tabs = widgets.make(w.Tab, [self._steps_tab(), self.budgets.view, self.export.view], titles=_TABS)
+        stylesheet = widgets.make(w.HTML, _STYLE, layout={"display": "none"})
+        super().__init__([stylesheet, self.worker.view, self.tabs], layout=widgets.layout(max_width="1200px"))
         self.add_class("holdover-tuner")
-        self.policy.observe(self._changed, "value")
+        self._is_open = True
+
         self.find.on_click(lambda _: self._submit(self._find))
         self.sweep.on_click(lambda _: self._submit(self._sweep))
         self.tabs.observe(lambda _: self._tab_opened(), "selected_index")
-        self._submit(self._open)
+        self._submit(lambda: self._show_first(config.steps))
+
+    def _steps_tab(self) -> w.VBox:
+        make = self._widgets.make
+        find_row = make(w.HBox, [self.target, self.find])
+        settings = make(
+            w.VBox,
+            [self.policy, self.picker.problems, self.picker.sliders, find_row, self.sweep, self.results.summary],
+            layout={"flex": "1 1 320px", "max_width": "420px", "margin": "0 14px 0 0"},
+        )
+        top = make(w.HBox, [settings, self.results.pictures], layout={"flex_flow": "row wrap"})
+        return make(w.VBox, [top, self.results.history])
 
     @property
     def trial(self) -> Trial | None:
@@ -91,7 +136,7 @@ class Tuner(w.VBox):
             raise ValueError("No finished trial is on display yet. Wait for this one, or cancel it.")
         return self.budgets.apply(self.trial.config, self._base)
 
-    def wait(self, timeout: float | None = None) -> "Tuner":
+    def wait(self, timeout: float | None = None) -> Self:
         """Block until the background work ends, and raise its error if it failed."""
         self.worker.wait(timeout)
         return self
@@ -103,92 +148,98 @@ class Tuner(w.VBox):
         self._submit(lambda: self._try(config.steps, restore=True))
 
     def close(self) -> None:
-        if hasattr(self, "worker"):
-            self.worker.cancel()
-        super().close()
+        """Stop the work, close every widget that the tuner made, and let go of the study and its pipeline."""
+        if not self._is_open:
+            return
+        self._is_open = False
+        try:
+            self.worker.close()
+        finally:  # the wait for the worker may be interrupted
+            super().close()
+            self._widgets.close()
+            self.children = ()
+            for name in _PARTS:
+                delattr(self, name)
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        picture = base64.b64encode(self.results.snapshot()._repr_png_()).decode()
-        return {**super()._repr_mimebundle_(**kwargs), "text/plain": f"Tuner({self.study!r})", "image/png": picture}
+    def __getattr__(self, name: str) -> Any:
+        if name in _PARTS:
+            raise TunerClosed
+        return super().__getattribute__(name)  # raises the usual error
+
+    def __repr__(self) -> str:
+        return f"Tuner({self.study!r})" if self._is_open else "Tuner(closed)"
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, object]:
+        png = self.results.snapshot()._repr_png_()
+        bundle = super()._repr_mimebundle_(**kwargs)
+        bundle["text/plain"] = repr(self)
+        bundle["image/png"] = base64.b64encode(png).decode()
+        return bundle
 
     # Events, on the kernel's thread
 
-    def _submit(self, job: Callable[[], object], lane: int = STEPS) -> None:
+    def _submit(self, job: Job, lane: Lane = Lane.STEPS) -> None:
         def work() -> None:
             with self.study.working():
-                self._build_controls()
+                self.picker.fill()
                 job()
 
         self.worker.submit(work, lane)
 
-    def _changed(self, _: Any = None) -> None:
-        if not self._quiet.on:
-            controls = self.controls[self.policy.value]
-            self._sliders.children = [controls.view]
-            self._submit(lambda: self._try(controls.recipe()))
+    def _moved(self) -> None:
+        self.picker.show_chosen()
+        controls = self.picker.chosen
+        self._submit(lambda: self._try(controls.recipe()))
 
-    def _choose(self, trial: Trial) -> None:
+    def _trial_chosen(self, trial: Trial) -> None:
         self._submit(lambda: self._settle(trial, restore=True))
+
+    def _redraw_results(self) -> None:
+        self.worker.submit(self.results.draw, Lane.REDRAW)
+
+    def _redraw_budgets(self) -> None:
+        self.worker.submit(self.budgets.draw, Lane.BUDGET)
 
     def _tab_opened(self) -> None:
         self.export.refresh()
-        if self.tabs.selected_index == 1:
-            self._submit(self._record, RECORD)
+        if self.tabs.selected_index == _TABS.index("Budgets"):
+            self._submit(self._record, Lane.RECORD)
 
     # Jobs, on the worker
 
-    def _build_controls(self) -> None:
-        if self.controls:
-            return
-        steps = self.study.steps
-        self.controls = {
-            "FittedPlan": PlanControls(steps, self.study.chunked, self._changed),
-            "VelocitySkip": VelocityControls(threshold_range(self.study.cosines), steps, self._changed),
-            "FixedMask": FieldControls(FixedMask.even(max(1, steps // 3), steps), steps, self._changed),
-        }
-        for name, kind in StepPolicy.kinds.items():
-            if name not in self.controls and not any(field.is_required() for field in kind.model_fields.values()):
-                self.controls[name] = FieldControls(kind(), steps, self._changed)
-        self._restore(None)
-
-    def _restore(self, policy: StepPolicy | None) -> None:
-        name = type(policy).__name__ if policy else self.policy.value or "FittedPlan"
-        with self._quiet:
-            if policy is not None:
-                if name not in self.controls:
-                    self.controls[name] = FieldControls(policy, self.study.steps, self._changed)
-                self.controls[name].restore(policy)
-            self.policy.options, self.policy.disabled = list(self.controls), False
-            self.policy.value, self._sliders.children = name, [self.controls[name].view]
-
-    def _open(self) -> None:
-        earlier = [trial for trial in self.study.trials if trial.setting and trial.setting.config.steps]
-        if self._start is not None and self._start.steps is not None:
-            self._try(self._start.steps, restore=True)
+    def _show_first(self, policy: StepPolicy | None) -> None:
+        earlier = [trial for trial in self.study.trials if _policy_of(trial) is not None]
+        if policy is not None:
+            self._try(policy, restore=True)
         elif earlier:
             self._settle(earlier[-1], restore=True)
         else:
             self._try(self.controls["FittedPlan"].recipe())
 
-    def _with(self, policy: StepPolicy | None) -> Config:
+    def _config_with(self, policy: StepPolicy | None) -> Config:
         return self._base.replace(steps=policy)
 
-    def _try(self, recipe: Recipe | None, restore: bool = False) -> None:
-        study = self.study
-        if isinstance(recipe, tuple):
-            if not study.has_plan(*recipe):
-                self.results.preview(
-                    study.preview(self._with(study.fit(*recipe, draft=True)), self.results.call), "Draft"
-                )
-            recipe = study.fit(*recipe)
-        if restore:
-            self._restore(recipe)
-        config = self._with(recipe)
-        if not any(trial.setting and trial.setting.config == config for trial in study.trials):
-            self.results.preview(study.preview(config, self.results.call), "Cached")
-        self._settle(study.evaluate(config, timed=False))
+    def _preview(self, policy: StepPolicy | None, name: str) -> None:
+        trial = self.study.preview(self._config_with(policy), self.results.call)
+        self.results.preview(trial, name)
 
-    def _show(self, trial: Trial | None) -> None:
+    def _fit_after_a_draft(self, counts: PlanCounts) -> FittedPlan:
+        if not self.study.has_plan(*counts):
+            draft = self.study.fit(*counts, draft=True)
+            self._preview(draft, "Draft")
+        return self.study.fit(*counts)
+
+    def _try(self, recipe: Recipe | None, restore: bool = False) -> None:
+        policy = self._fit_after_a_draft(recipe) if isinstance(recipe, PlanCounts) else recipe
+        if restore:
+            self.picker.restore(policy)
+        config = self._config_with(policy)
+        scored = [trial.setting.config for trial in self.study.trials if trial.setting is not None]
+        if config not in scored:
+            self._preview(policy, "Cached")
+        self._settle(self.study.evaluate(config, timed=False))
+
+    def _show(self, trial: Trial) -> None:
         self.results.show(trial)
         self.export.refresh()
         self.worker.check()
@@ -199,40 +250,45 @@ class Tuner(w.VBox):
         self.export.refresh()
 
     def _settle(self, trial: Trial, restore: bool = False) -> None:
-        if restore and trial.setting is not None:
-            self._restore(trial.setting.config.steps)
+        if restore:
+            self.picker.restore(_policy_of(trial))
         self._show(trial)
-        self._submit(self._confirm, TIMING)
+        self._submit(self._confirm, Lane.TIMING)
 
-    def _baseline(self, trial: Trial) -> None:
-        if trial.kind != FEWER_STEPS and trial.steps < self.study.steps - 1 and self.study.can_shorten:
+    def _score_baseline(self, trial: Trial) -> None:
+        saves_steps = trial.steps < self.study.steps - 1
+        if trial.kind != FEWER_STEPS and saves_steps and self.study.can_shorten:
             self.study.fewer_steps(max(1, round(trial.steps)), timed=False)
 
     def _confirm(self) -> None:
         """Once a choice has settled: what fewer steps would give, and its real time."""
         trial = self.trial
-        if trial is None or self.results.previewing or trial.setting is None or trial.kind == FEWER_STEPS:
+        if trial is None or self.results.previewing:
             return
-        known = len(self.study.trials)
-        self._baseline(trial)
-        if len(self.study.trials) > known:
+        if trial.setting is None or trial.kind == FEWER_STEPS:
+            return
+        trials_before = len(self.study.trials)
+        self._score_baseline(trial)
+        if len(self.study.trials) > trials_before:
             self._show(trial)
         if not trial.timed:
             self._show(self.study.evaluate(trial.setting.config))
 
     def _sweep(self) -> None:
-        for recipe in self.controls[self.policy.value].sweep():
-            policy = self.study.fit(*recipe) if isinstance(recipe, tuple) else recipe
-            self._baseline(self.study.evaluate(self._with(policy), timed=False))
+        for recipe in self.picker.chosen.sweep():
+            policy = self.study.fit(*recipe) if isinstance(recipe, PlanCounts) else recipe
+            trial = self.study.evaluate(self._config_with(policy), timed=False)
+            self._score_baseline(trial)
             self.results.draw_frontier()
-        self._try(self.controls[self.policy.value].recipe())
+        self._try(self.picker.chosen.recipe())
 
     def _find(self) -> None:
         kind = VelocitySkip if self.policy.value == "VelocitySkip" else FittedPlan
-        self._settle(self.study.tune(psnr=self.target.value, policy=kind, config=self._base), restore=True)
+        fastest = self.study.tune(psnr=self.target.value, policy=kind, config=self._base)
+        self._settle(fastest, restore=True)
 
     def _record(self) -> None:
-        config = self._with(self.trial.setting.config.steps if self.trial and self.trial.setting else None)
+        config = self._config_with(_policy_of(self.trial))
         if self.budgets.recorded != config:
             self.budgets.show(self.study.workloads(config))
             self.budgets.recorded = config

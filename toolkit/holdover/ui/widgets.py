@@ -1,0 +1,83 @@
+"""Making widgets so that they can all be closed, and changing them without seeming to be the person."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import ipywidgets as w
+
+AnyWidget = TypeVar("AnyWidget", bound=w.DOMWidget)
+Member = TypeVar("Member", bound="w.Widget | WidgetGroup")
+Css = Mapping[str, str]
+
+
+class TunerClosed(RuntimeError):
+    def __init__(self, message: str = "This tuner is closed. Open another with holdover.Tuner(study).") -> None:
+        super().__init__(message)
+
+
+class WidgetGroup:
+    """Widgets that close together. Every widget of the tuner is made by a group.
+
+    ipywidgets keeps a widget, and all that its callbacks reach, until it is closed. Closing one closes neither its
+    children nor its layout and style. A walk over the display would miss what is hidden, and close what a user added.
+    """
+
+    def __init__(self, parent: "WidgetGroup | None" = None) -> None:
+        self._parent = parent
+        self._lock: threading.RLock = threading.RLock() if parent is None else parent._lock
+        self._members: list[w.Widget | WidgetGroup] = []
+        self._closed = False
+
+    def make(
+        self, kind: type[AnyWidget], *args: Any, layout: Css | None = None, style: Css | None = None, **options: Any
+    ) -> AnyWidget:
+        with self._lock:
+            # These two are made here, so that they are closed even if the widget refuses its options.
+            options["layout"] = self.layout(**layout or {})
+            if hasattr(kind, "style"):
+                options["style"] = self._keep(kind.style.klass(**style or {}))
+            return self._keep(kind(*args, **options))
+
+    def layout(self, **css: str) -> w.Layout:
+        return self._keep(w.Layout(**css))
+
+    def link_values(self, first: w.ValueWidget, second: w.ValueWidget) -> None:
+        """Keep two values equal in the browser, without a round trip to the kernel."""
+        self._keep(w.jslink((first, "value"), (second, "value")))
+
+    def subgroup(self) -> "WidgetGroup":
+        """A group that closes with this one, or sooner if it is replaced."""
+        return self._keep(WidgetGroup(self))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._members:
+                self._members.pop().close()  # newest first, so that nothing open refers to something closed
+            if self._parent is not None and self in self._parent._members:
+                self._parent._members.remove(self)
+
+    def _keep(self, member: Member) -> Member:
+        with self._lock:
+            if self._closed:  # a job outlived the tuner
+                member.close()
+                raise TunerClosed
+            self._members.append(member)
+        return member
+
+
+def set_visible(widget: w.DOMWidget, visible: bool) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+class Quiet(threading.local):
+    """Marks changes that code makes to widgets. It is per thread, so a person's move meanwhile still counts."""
+
+    on = False
+
+    def __enter__(self) -> None:
+        self.on = True
+
+    def __exit__(self, *error: object) -> None:
+        self.on = False
