@@ -3,20 +3,22 @@
 import base64
 import gc
 import io
+import math
 import re
 import threading
 import weakref
+from typing import Literal
 
 import ipywidgets
 import matplotlib
 import pytest
 from ipywidgets.widgets.widget import _instances
-from pydantic import Field
+from pydantic import Field, confloat, conint, create_model, model_validator
 
 import holdover
 import zoo
 from conftest import EAGER, count_calls, render, same, study_of
-from holdover import Config, Tuner, VelocitySkip, plots
+from holdover import Config, StepPolicy, Tuner, VelocitySkip, plots
 from holdover.ui import picker, worker
 
 
@@ -356,3 +358,84 @@ def test_closing_spares_the_widgets_of_the_user_and_of_another_tuner(tuner):
     assert open_widgets() == before
     tuner.controls["VelocitySkip"].tiers[0].countdown.value = 3
     assert tuner.wait(120).config.steps.countdowns == (3,)
+
+
+# Policies that cannot be offered
+
+
+class EveryOther:
+    def computes(self, run):
+        return run.step % 2 == 0
+
+
+@pytest.fixture
+def define():
+    """Defines a policy with some fields, for this test only."""
+    before = dict(StepPolicy.kinds)
+
+    def define(name, validators=None, **fields):
+        return create_model(name, __base__=(EveryOther, StepPolicy), __validators__=validators, **fields)
+
+    yield define
+    StepPolicy.kinds.clear()
+    StepPolicy.kinds.update(before)
+
+
+def refuse(self):
+    raise RuntimeError("no <luck>")
+
+
+def test_a_broken_policy_is_the_only_one_unavailable(wan, define):
+    study = study_of(*wan)
+    before = open_widgets()
+    healthy = Tuner(study, EAGER).wait(120)
+    offered, count = healthy.policy.options, len(open_widgets())
+    assert healthy.picker.problems.layout.display == "none"
+    healthy.close()
+
+    reasons = {
+        define("Validator", {"check": model_validator(mode="after")(refuse)}): "RuntimeError: no &lt;luck&gt;",
+        define("Factory", x=(int, Field(default_factory=lambda: 1 / 0))): "ZeroDivisionError",
+        define("NoneForInt", x=(int, None)): "x: Input should be a valid integer",
+        define("OutOfBounds", x=(int, Field(9, le=4))): "x: Input should be less than or equal to 4",
+        define("NoRoom", x=(float, Field(1.0, ge=2, le=0))): "x: Input should be",
+        define("NoOption", x=(Literal["a", "b"], "c")): "x: Input should be &#x27;a&#x27; or &#x27;b&#x27;",
+        define("TooWide", first=(int, 1), x=(float, Field(0.0, ge=-1e308, le=1e308))): "OverflowError",
+    }
+    tuner = Tuner(study, EAGER).wait(120)
+    assert tuner.policy.options == offered
+    assert len(open_widgets()) == count
+    tuner.policy.value = "Strided"
+    assert tuner.wait(120).config.steps == Strided()
+    assert tuner.picker.problems.layout.display is None
+    for kind, reason in reasons.items():
+        assert re.search(f"{kind.__name__} is unavailable[^<]*{reason}", tuner.picker.problems.value)
+    tuner.close()
+    assert open_widgets() == before
+
+
+def test_bounds_that_are_open_at_one_end_get_sliders(wan, define):
+    kind = define("Open", a=(conint(ge=1), 2), b=(confloat(gt=0), 0.5), c=(float, Field(1.0, ge=0, le=math.inf)))
+    tuner = Tuner(study_of(*wan), kind()).wait(120)
+    ranges = [(slider.min, slider.max) for slider in tuner.controls["Open"].fields.values()]
+    assert ranges == [(1, 8), (0.01, 2), (0, 4)]
+    tuner.close()
+
+
+def test_a_trial_of_a_broken_policy_is_still_shown(wan, define):
+    kind = define("NoneForInt", x=(int, None))
+    study = study_of(*wan)
+    study.evaluate(kind())
+    tuner = Tuner(study).wait(120)
+    assert tuner.policy.value == tuner.trial.kind == "NoneForInt"
+    assert "NoneForInt has no controls" in tuner.picker.problems.value
+    count = len(open_widgets())
+
+    tuner.load(Config(steps=kind(x=3)))
+    assert tuner.wait(120).controls["NoneForInt"].fields["x"].value == 3
+    assert tuner.picker.problems.value == ""
+
+    tuner.results.trials.index = 0
+    assert tuner.wait(120).config.steps == kind()
+    assert len(open_widgets()) == count
+    tuner.close()
