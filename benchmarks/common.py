@@ -9,8 +9,7 @@ import diffusers
 import torch
 import transformers
 
-from holdover.exact.cache import timed
-from holdover.exact.keys import hardware
+from holdover.pipeline.devices import hardware, timed
 
 diffusers.logging.set_verbosity_error()
 diffusers.logging.disable_progress_bar()

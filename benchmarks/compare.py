@@ -21,8 +21,9 @@ import torch
 
 import holdover
 from common import machine
-from holdover.exact.cache import timed
 from holdover.files import replacing, write_text
+from holdover.pipeline.devices import timed
+from holdover.pipeline.private import execution_device
 from holdover.study.metrics import frame_errors, pixels, psnr
 from holdover.study.standings import LEVELS, Point, best_points, mean_psnr
 from methods import METHODS, Call, Method, Plan, Setting, denoiser_of
@@ -101,7 +102,7 @@ class Bench:
     def run(self, call: Call, **changes: Any) -> Run:
         before = self.blocks[0]
         work = functools.partial(holdover.run, self.pipe, call, output_type="np", **changes)
-        output, seconds = timed(work, self.pipe._execution_device)
+        output, seconds = timed(work, execution_device(self.pipe))
         frames = pixels(output[0])[0]
         return Run(frames, seconds, blocks=self.blocks[0] - before)
 
@@ -165,7 +166,7 @@ def fit_costs(plan: Plan) -> dict[str, float]:
 
 
 def measure(name: str, bench: Bench) -> Result:
-    result = Result(points=[], machine=machine(bench.pipe._execution_device))
+    result = Result(points=[], machine=machine(execution_device(bench.pipe)))
     kind = METHODS[name]
     has_transformer = getattr(bench.pipe, "transformer", None) is not None
     if kind.transformers_only and not has_transformer:

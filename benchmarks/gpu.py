@@ -22,13 +22,13 @@ import transformers
 import holdover
 from common import machine, table
 from holdover import architectures
-from holdover.exact.cache import timed
-from holdover.pipeline.hooks import Hooks, denoisers
+from holdover.engine import UNCACHED, Engine
+from holdover.pipeline.devices import timed
+from holdover.pipeline.hooks import Hooks
+from holdover.pipeline.parts import bind, denoisers
 from holdover.pipeline.targets import projection_modules, weight_bytes
-from holdover.runtime import Engine, bind
 from holdover.steps.plan import Plan
-from holdover.steps.schedule import Schedule
-from holdover.study.runner import UNCACHED
+from holdover.steps.request import Request
 from prefix import encode_only, layerwise, prompts
 
 PERIOD = 4  # a plan computes every fourth step
@@ -56,11 +56,12 @@ HEADER = [
 
 def timing_plan(pipe: Any, call: dict[str, Any]) -> holdover.FittedPlan:
     """A plan with made-up weights, which costs what a fitted one does."""
-    schedules: list[Schedule] = []
+    requests: list[Request] = []
 
-    def start(schedule: Schedule, later: bool) -> holdover.Trajectory:
-        schedules.append(schedule)
-        return holdover.FixedMask.even(1, len(schedule.timesteps)).start(len(schedule.timesteps))
+    def start(request: Request) -> holdover.Trajectory:
+        requests.append(request)
+        steps = len(request.schedule.timesteps)
+        return holdover.FixedMask.even(1, steps).start(steps)
 
     with Hooks() as hooks:
         Engine(UNCACHED).run(pipe, hooks, pipe, bind(pipe, (), {k: v for k, v in call.items() if k != "seed"}), start)

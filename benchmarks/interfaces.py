@@ -16,7 +16,7 @@ import torch.distributed as dist
 import holdover
 from common import run_parts, table
 from compare import count_blocks
-from holdover.exact.cache import timed
+from holdover.pipeline.devices import timed
 from holdover.study.search import threshold
 
 

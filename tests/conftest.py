@@ -1,3 +1,6 @@
+import copy
+import types
+
 import diffusers
 import numpy as np
 import pytest
@@ -27,6 +30,10 @@ def cached(pipe, call, config, **changes):
         return render(pipe, call, **changes), cache.report()
 
 
+def uncached(pipe, call, **changes):
+    return render(copy.copy(pipe), call, **changes)  # a copy has no cache attached
+
+
 def same(a, b):
     return bool(np.isfinite(a).all()) and np.array_equal(a, b)
 
@@ -35,16 +42,27 @@ def study_of(pipe, call, seeds=2, **options):
     return holdover.Study(pipe, [{**call, "seed": seed} for seed in range(seeds)], progress=False, **options)
 
 
+def as_watcher(hook):
+    """The same function, passing for one of Holdover's own hooks, which no cache or study minds."""
+    return types.FunctionType(
+        hook.__code__, {**hook.__globals__, "__name__": "holdover.tests"}, closure=hook.__closure__
+    )
+
+
 def count_calls(module):
-    """A list that grows each time the module's arithmetic really runs, without adding a hook that a cache would see."""
-    calls, plain = [], type(module)
-
-    def forward(self, *args, **kwargs):
-        calls.append(1)
-        return plain.forward(self, *args, **kwargs)
-
-    module.__class__ = type(plain.__name__, (plain,), {"forward": forward, "__module__": plain.__module__})
+    """A list that grows each time the module's arithmetic really runs."""
+    calls = []
+    module.register_forward_pre_hook(as_watcher(lambda *_: calls.append(1)))
     return calls
+
+
+@pytest.fixture(autouse=True)
+def policies_of_one_test():
+    """A policy that a test defines is not offered by the next test's tuner."""
+    known = dict(holdover.StepPolicy.kinds)
+    yield
+    holdover.StepPolicy.kinds.clear()
+    holdover.StepPolicy.kinds.update(known)
 
 
 @pytest.fixture

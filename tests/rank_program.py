@@ -79,8 +79,10 @@ def votes(folder):
     config = EVERYTHING.replace(projections={"min_weight_bytes": 0, "budget": budget})
     with holdover.attach(pipe, config, group=dist.group.WORLD) as cache:
         assert same(render(pipe, call), plain) and same(render(pipe, call), plain)
-        hits = [access.hits for access in cache.trace("projections") if access.module.endswith("time_proj")]
-    assert 0 < sum(hits) < len(hits)
+    assert "RowParallel" in cache.report().caches["projections"].reasons[0]
+    with holdover.attach(pipe, holdover.Config(steps=Rank()), group=dist.group.WORLD) as cache:
+        render(pipe, call)
+    assert cache.report().masks == ["RSRRRSRS"]
 
 
 if __name__ == "__main__":

@@ -71,6 +71,25 @@ def test_a_second_attach_replaces_the_first(sd):
     assert type(pipe) is kind and same(render(pipe, call), plain)
 
 
+def test_assigning_a_config_takes_effect_and_keeps_the_caches(sd):
+    pipe, call = sd
+    with holdover.attach(pipe, EVERYTHING) as cache:
+        render(pipe, call)
+        cache.config = SKIPPING
+        output = render(pipe, call)
+        assert all(access.hits for access in cache.trace("encoders"))
+        cache.config = SKIPPING.replace(encoders=False)
+        assert "encoders" not in cache.report().caches
+        with pytest.raises(TypeError, match="Expected a Config"):
+            cache.config = EAGER
+        for name in ("pipe", "steps"):
+            with pytest.raises(AttributeError, match=name):
+                setattr(cache, name, None)
+    assert same(output, cached(pipe, call, SKIPPING)[0])
+    with pytest.raises(RuntimeError, match="detached"):
+        cache.config = EVERYTHING
+
+
 def test_an_attached_pipeline_looks_copies_and_saves_as_itself(sd, tmp_path):
     pipe, call = sd
     plain, signature = render(pipe, call), inspect.signature(pipe.__call__)

@@ -57,7 +57,7 @@ def test_the_demo_follows_its_prompt_and_a_plan_from_two_chunks_serves_five(monk
     plain = render(pipe, call)
     assert clips.prompt(clips.read(torch.from_numpy(plain[0, :8]))) == call["prompt"]
     output, report = cached(pipe, call, holdover.preset("demo"))
-    assert len(report.masks) == 5 and all(mask.count("R") <= 16 for mask in report.masks)
+    assert [mask.count("R") for mask in report.masks] == [8] * 5 and not report.notes
     assert -10 * np.log10(np.square(output - plain).mean()) > 30
 
 
@@ -99,7 +99,7 @@ def test_tune_resumes_and_leaves_a_study_for_the_tuner(tmp_path, monkeypatch, ca
 
     study = holdover.open_study("tuned.study", progress=False)
     ran = count_calls(study.pipe.unet)
-    assert study.prepare().trials and not ran
+    assert study.prepare().trials and len(ran) == 1  # the step that checks the pipeline
     assert holdover.Tuner(study).wait(120).config.steps == first.steps
 
     assert cli.main([*command, "--psnr", "100"]) == cli.UNREACHED and "No setting tried" in capsys.readouterr().out
@@ -107,6 +107,20 @@ def test_tune_resumes_and_leaves_a_study_for_the_tuner(tmp_path, monkeypatch, ca
     assert cli.main([*command, "--steps", "3"]) == 1 and Path("tuned.json").read_text() == "edited by hand"
     assert cli.main(["tune", "./nowhere", "--steps", "3", "--out", "other.json"]) == 1
     assert 'not "demo", a diffusers folder or a hub name' in capsys.readouterr().err
+
+
+def test_another_job_does_not_replace_a_config(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("first", "second"):
+        zoo.build("ddim")[0].save_pretrained(name)
+    options = ["--set", "num_inference_steps=4", "--steps", "2"]
+    assert cli.main(["tune", "first", *options]) == 0
+    saved = [Path(name).read_bytes() for name in ("tuned.json", "tuned.study/job.json")]
+    for refused in (["second"], ["first", "--set", "eta=0.5"], ["second", "--out", "b.json", "--study", "tuned.study"]):
+        assert cli.main(["tune", *refused, *options]) == 1 and "--force" in capsys.readouterr().err
+    assert [Path(name).read_bytes() for name in ("tuned.json", "tuned.study/job.json")] == saved
+    assert cli.main(["tune", "second", *options, "--force"]) == 0
+    assert holdover.Config.load("tuned.json").tuned.model == "second"
 
 
 def test_notebooks_are_copied_without_replacing_any(tmp_path):

@@ -63,7 +63,9 @@ def steps(**fields):
         (steps(kind="Unheard"), "'Unheard' is not one of"),
         (steps()[:-9], "cut off"),
         ("", "cut off"),
-        ('{"version": 2, "new": 1}', "version 2.*Upgrade"),
+        ('{"version": 3, "new": 1}', "version 3.*Upgrade"),
+        ('{"version": 0}', "version must be from 1 to 2"),
+        pytest.param("{" + "".join(f'"k{n}": 1, ' for n in range(90_000)) + '"k89999": 1}', "appears twice", id="1 MB"),
         ('{"version": 1, "version": 1}', "appears twice"),
         ('{"version": 1, "encoders": {"budget": "lots"}}', r"encoders\.budget"),
         ('{"version": 1, "encoders": {"budget": -1}}', r"encoders\.budget"),
@@ -74,6 +76,19 @@ def test_a_bad_file_gets_one_error_that_names_the_cause(text, cause, tmp_path):
     (tmp_path / "bad.json").write_text(text)
     with pytest.raises(ValueError, match=f"bad.json.*{cause}"):
         Config.load(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize("size", ["62 ℃", "1,5 GiB", "2 GiB each", "1e9", "1.5", "-1 MB", "", True])
+def test_a_budget_is_read_whole_or_refused(size):
+    with pytest.raises(ValueError, match="is not a size"):
+        Config(encoders={"budget": size})
+
+
+@pytest.mark.parametrize(
+    ("size", "count"), [("62", 62), ("62 B", 62), (" 1.5GiB", 3 * 2**29), ("2\u00a0mb", 2 * 10**6)]
+)
+def test_sizes_as_people_write_them(size, count):
+    assert Config(encoders={"budget": size}).encoders.budget == count
 
 
 def test_other_encodings_are_named(tmp_path):

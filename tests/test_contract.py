@@ -10,7 +10,7 @@ import torch
 import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, cached, render, same, study_of
-from holdover.study.runner import model_key
+from holdover.study.look import model_key
 
 NEVER = holdover.VelocitySkip(thresholds=(1.0,), countdowns=(1,))
 pytestmark = pytest.mark.parametrize("name", zoo.BUILDERS)
@@ -34,9 +34,11 @@ def test_exact_caches_are_bit_identical_and_leave_nothing(name):
     assert state(pipe) == before and model_key(pipe) == model
     assert same(render(pipe, call), plain)
     assert report.steps_skipped == 0 and "No step was skipped" in report.notes[-1]
-    for each in report.caches.values():
+    for cache_name, each in report.caches.items():
+        has_nothing_to_do = cache_name == "encoders" and "prompt_embeds" in call
         assert each.bytes == 0
-        assert each.hits or each.reasons or not each.misses
+        assert each.hits >= each.misses > 0 or each.reasons or (has_nothing_to_do and not each.misses)
+        assert all(re.search("is known in|has no encoder", reason) for reason in each.reasons)
     assert same(cached(pipe, call, holdover.Config())[0], plain)
 
 

@@ -8,7 +8,7 @@ import torch
 import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, cached, render, same, study_of
-from holdover.exact import keys
+from holdover.exact import checksums as reading
 from test_prefix import check, encoding, prefix, prompts
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -31,7 +31,7 @@ def test_exact_caches_are_bit_identical(name, dtype):
 
 def test_a_checksum_is_the_same_on_both_devices():
     weight = torch.randn(300, 301).bfloat16()
-    assert keys.checksums([weight], portable=True) == keys.checksums([weight.cuda()], portable=True)
+    assert reading.checksums([weight], portable=True) == reading.checksums([weight.cuda()], portable=True)
 
 
 def test_a_study_reproduces_under_model_offload():
@@ -79,8 +79,8 @@ def test_projection_weights_leave_the_gpu_and_come_back():
 
 def test_offloaded_weights_are_read_again_only_after_a_write(monkeypatch):
     pipe, call = on_gpu("qwen_image")
-    weight, summary, read = pipe.transformer.transformer_blocks[0].img_mod[1].weight, keys._summary, []
-    monkeypatch.setattr(keys, "_summary", lambda each: read.append(each.device.type) or summary(each))
+    weight, summary, read = pipe.transformer.transformer_blocks[0].img_mod[1].weight, reading._summary, []
+    monkeypatch.setattr(reading, "_summary", lambda each: read.append(each.device.type) or summary(each))
     with holdover.attach(pipe, holdover.Config(projections={"min_weight_bytes": 0, "offload_weights": True})):
         before = render(pipe, call)
         assert same(render(pipe, call), before) and weight.is_cpu and "cpu" not in read

@@ -38,7 +38,7 @@ def test_when_a_rank_dies_the_other_stops_and_finished_work_is_kept(wan, tmp_pat
     assert codes == [1, -signal.SIGKILL] and "Another rank stopped" in errors
     ran = count_calls(wan[0].transformer)
     study_of(*wan, 6, folder=tmp_path / "study").prepare()
-    assert len(ran) == 2 * 16 + 2
+    assert len(ran) == 2 * 16 + 2 + 2  # two references, a warm-up and a check
 
 
 def test_ranks_of_one_denoiser_agree_before_skipping(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 
 import pytest
 import torch
@@ -11,14 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import holdover
 import zoo
-from conftest import EAGER, EVERYTHING, cached, count_calls, render, same
-from holdover.exact import offload as parking
+from conftest import EAGER, EVERYTHING, as_watcher, cached, count_calls, render, same, uncached
+from holdover.exact import offload
 
 ADAPTED = ["to_k", "to_v", "time_proj"]
-
-
-def uncached(pipe, call, **changes):
-    return render(copy.copy(pipe), call, **changes)  # a copy has no cache attached
 
 
 def add_lora(pipe, name="default"):
@@ -107,13 +104,13 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offloading", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_of_weights_between_calls(wan, change, offload):
+def test_a_change_of_weights_between_calls(wan, change, offloading):
     pipe, call = wan
     add_lora(pipe)
     with holdover.attach(
-        pipe, holdover.Config(projections={"min_weight_bytes": 0, "offload_weights": offload})
+        pipe, holdover.Config(projections={"min_weight_bytes": 0, "offload_weights": offloading})
     ) as cache:
         before = render(pipe, call)
         CHANGES[change](pipe)
@@ -172,12 +169,12 @@ def test_other_content_at_the_same_address_misses_and_an_equal_copy_hits(wan, mo
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_code_that_edits_a_hit_spoils_nothing(wan, mode):
+def test_code_that_edits_a_prompt_in_the_denoiser_spoils_nothing(wan, mode):
     pipe, call = wan
     pipe.transformer.blocks[1].register_forward_pre_hook(lambda _, args: args[1].data.mul_(2) is None or None)
     with mode():
         output, report = cached(pipe, call, EVERYTHING)
-        assert same(output, render(pipe, call)) and report.caches["cross_attention"].hits
+        assert same(output, render(pipe, call)) and "mid-step" in report.caches["cross_attention"].reasons[0]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -283,15 +280,28 @@ def test_a_damaged_table_is_refused(wan, table, damage, cause):
         cache.load_projections(table)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_any_damage_to_a_table_gets_the_usual_message(wan, table, seed):
+    rng, whole = random.Random(seed), table.read_bytes()
+    with holdover.attach(wan[0]) as cache:
+        for _ in range(100):
+            data = bytearray(whole)
+            data[rng.randrange(len(whole.rstrip()) // rng.choice([1, 4]))] ^= 1 << rng.randrange(8)
+            table.write_bytes(data)
+            with pytest.raises(ValueError, match=r"table.safetensors is (cut off|damaged|a version)"):
+                cache.load_projections(table)
+
+
 def test_weights_leave_with_a_complete_table_and_return_on_a_miss(monkeypatch):
     pipe, call = zoo.build("qwen_image")
     module, away = pipe.transformer.transformer_blocks[0].img_mod, {}
     # There is one device here, so a move is recorded: to the host is away, and to the denoiser's device is back.
-    monkeypatch.setattr(parking.Parking, "host", "host")
-    monkeypatch.setattr(parking, "_move", lambda moved, device: away.update({moved: device == "host"}))
+    monkeypatch.setattr(offload.OffloadedWeights, "host", "host")
+    monkeypatch.setattr(offload, "_move", lambda moved, device: away.update({moved: device == "host"}))
     ran = count_calls(module[1])
-    module[0].register_forward_pre_hook(hook := lambda *_: pytest.fail("ran while away") if away.get(module) else None)
-    hook.__module__ = "holdover.test"
+    module[0].register_forward_pre_hook(
+        as_watcher(lambda *_: pytest.fail("ran while away") if away.get(module) else None)
+    )
     config = holdover.Config(projections={"min_weight_bytes": 0, "offload_weights": True})
     with holdover.attach(pipe, config) as cache:
         first, computed = render(pipe, call), len(ran)

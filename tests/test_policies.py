@@ -4,13 +4,14 @@ import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import holdover
 from holdover import FixedMask, VelocitySkip
-from holdover.study.fit.jumps import _solve
 from holdover.study.fit.path import GROWTH, POWER, choose_steps
+from holdover.study.fit.solve import solve
 from holdover.study.recording import gram
 
 
@@ -76,6 +77,35 @@ def test_skips_never_outlast_a_countdown(seed):
     assert {len(gap) for gap in mask.split("R")[:-1]} <= {0, *policy.countdowns}
 
 
+@pytest.mark.parametrize("answer", [None, (False,), "no", 0.3, torch.ones(2, dtype=torch.bool)])
+def test_a_policy_must_answer_yes_or_no(answer):
+    class Vague(holdover.StepPolicy):
+        def computes(self, run):
+            return answer
+
+    with pytest.raises(TypeError, match=r"Vague\.computes must return True or False"):
+        drive(Vague(), turning([0.5] * 16))
+
+
+@pytest.mark.parametrize("kind", [int, np.bool_, torch.tensor])
+def test_other_kinds_of_yes_and_no(kind):
+    class Odd(holdover.StepPolicy):
+        def computes(self, run):
+            return kind(run.step % 2 == 0)
+
+    assert drive(Odd(), turning([0.5] * 16), 4)[1] == "RSRS"
+
+
+@pytest.mark.parametrize("prediction", [0.0, torch.zeros(1), (torch.zeros(1, 2),)])
+def test_a_prediction_must_be_a_velocity(prediction):
+    class Guess(FixedMask):
+        def predict(self, run):
+            return prediction
+
+    with pytest.raises(TypeError, match=r"Guess\.predict must return None or a velocity with shapes \[\(1, 2\)\]"):
+        drive(Guess(mask="RS"), turning([0.5]), 2)
+
+
 def test_a_mask_is_followed_and_bound_to_its_length():
     assert drive(FixedMask(mask="RRRSSSRSSSRSSRRR"), turning([0.5] * 16))[1] == "RRRSSSRSSSRSSRRR"
     with pytest.raises(holdover.Mismatch, match="4 steps and this run has 5"):
@@ -112,7 +142,7 @@ def test_one_stray_sample_does_not_decide_a_mix(seed):
     errors = 0.5 * terms[:, 1] + 0.01 * torch.randn(6, 200)
     errors[0] = -20 * terms[0, 1] + torch.randn(200)
     products = torch.stack([gram([*each, error]) for each, error in zip(terms, errors, strict=True)])
-    mix = _solve(["latent0", "velocity0"], products, "latent0")
+    mix = solve(["latent0", "velocity0"], products, "latent0")
     assert mix == pytest.approx({"latent0": 1, "velocity0": 0.5}, abs=0.01)
 
 

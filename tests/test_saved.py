@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import holdover
 from conftest import EVERYTHING, cached, count_calls, render, same
 from saved import make
+from test_folders import zero_data
 
 TESTS = Path(__file__).parent
 KEPT = TESTS / "saved/v1"
@@ -70,6 +71,29 @@ def test_a_study_keeps_its_references_plans_and_trials(v1):
     assert study.tune(steps=3).config.steps.plans == holdover.Config.load(v1 / "plan.json").steps.plans
     assert all(0.5 < trial.ssim < 1 for trial in study.trials)
     assert len(ran) < 8  # less than one of its three references
+
+
+@pytest.mark.parametrize("damage", [zero_data, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")])
+@pytest.mark.parametrize("kind", ["reference", "output"])
+def test_damage_is_found_without_checksums(v1, kind, damage):
+    expected = {
+        trial.label: trial.ssim
+        for trial in make.study(*make.pipeline(), shutil.copytree(v1 / "study", v1 / "whole")).prepare().trials
+    }
+    for path in sorted((v1 / "study").glob(f"{kind}-*"))[:2]:
+        damage(path)
+    study = make.study(*make.pipeline(), v1 / "study").prepare()
+    assert {trial.label: trial.ssim for trial in study.trials} == expected
+
+
+def test_files_are_not_used_for_a_model_that_their_keys_cannot_tell_apart(v1):
+    pipe, call = make.pipeline()
+    pipe.text_encoder.layers[0].self_attn.scaling *= 500
+    output, report = cached(pipe, call, holdover.Config(prefix={**make.PREFIX, "disk": str(v1 / "prefix")}))
+    assert report.caches["prefix"].hits == 0 and np.allclose(output, render(pipe, call), atol=1e-5)
+    with pytest.warns(UserWarning, match="changed"):
+        assert make.study(pipe, call, v1 / "study").evaluate(holdover.Config()).psnr == 100
+    assert len(make.study(*make.pipeline(), v1 / "study").prepare().trials) == 3
 
 
 def test_a_projection_table_hits(v1):

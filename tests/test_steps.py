@@ -23,17 +23,21 @@ class Branches(d.DiffusionPipeline):
         self.register_modules(unet=unet, scheduler=scheduler)
 
     @torch.no_grad()
-    def __call__(self, active, outside=False, views=1, second_stream=False):
+    def __call__(self, active, outside=False, views=1, second_stream=False, copies=False):
         prompts = torch.randn(4, 1, 6, 16, generator=torch.Generator().manual_seed(0)).unbind()
         latents, log = torch.ones(1, 4, 8, 8), []
         self.scheduler.set_timesteps(8)
+
+        def prompt(branch):
+            return prompts[branch].clone() if copies else prompts[branch]
+
         if second_stream:
             copy.deepcopy(self.scheduler).step(latents, self.scheduler.timesteps[0], latents)
         if outside:
             self.unet(latents, self.scheduler.timesteps[0], prompts[3])
         for step, t in enumerate(self.scheduler.timesteps):
             for _ in range(views):
-                outputs = {branch: self.unet(latents, t, prompts[branch]).sample for branch in active(step)}
+                outputs = {branch: self.unet(latents, t, prompt(branch)).sample for branch in active(step)}
                 log.append({branch: output.clone() for branch, output in outputs.items()})
                 velocity = sum(output.mul_(0.5) for output in outputs.values())
                 latents = self.scheduler.step(velocity, t, latents).prev_sample
@@ -45,7 +49,7 @@ def branches(sd):
     return Branches(sd[0].unet, sd[0].scheduler)
 
 
-@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize(("outside", "copies"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(
     "active",
     [
@@ -55,9 +59,9 @@ def branches(sd):
         lambda step: [0, 1, 2] if step % 3 == 0 else [0, 2],
     ],
 )
-def test_no_branch_gets_anothers_output(branches, active, outside):
+def test_no_branch_gets_anothers_output(branches, active, outside, copies):
     with holdover.attach(branches, Config(steps=FixedMask(mask="RSSSRSSS"))) as cache:
-        log, after, latents, prompt = branches(active, outside)
+        log, after, latents, prompt = branches(active, outside, copies=copies)
     assert cache.report().denoiser_calls_skipped
     for step, outputs in enumerate(log):
         for branch, output in outputs.items():
@@ -74,6 +78,15 @@ def test_loops_that_cannot_be_followed_are_computed_in_full(branches, options, w
     plain = branches(lambda step: [0], **options)[2]
     with holdover.attach(branches, Config(steps=EAGER)), pytest.warns(UserWarning, match=why):
         assert torch.equal(branches(lambda step: [0], **options)[2], plain)
+
+
+def test_a_second_scheduler_that_steps_is_seen(sd):
+    pipe, call = sd
+    pipe.audio_scheduler, step = d.DDIMScheduler(), pipe.scheduler.step
+    pipe.audio_scheduler.set_timesteps(8)
+    pipe.unet.register_forward_hook(lambda _, args, output: pipe.audio_scheduler.step(output[0], 1, args[0]) and None)
+    with pytest.warns(UserWarning, match="also steps its audio_scheduler"):
+        assert same(cached(pipe, call, EAGER)[0], render(pipe, call)) and pipe.scheduler.step == step
 
 
 def test_a_loop_found_out_too_late_is_an_error(branches):
@@ -191,7 +204,8 @@ def test_a_call_outside_the_tuned_conditions_is_flagged(sd):
     calls = [{**call, "guidance_scale": scale} for scale in (3.0, 5.0)]
     config = holdover.Study(pipe, calls, progress=False).tune(steps=3).config
     assert not cached(pipe, call, config, guidance_scale=4.0)[1].notes
-    assert "guidance_scale 7.5, tuned on 3.0, 5.0" in cached(pipe, call, config)[1].notes[0]
+    with pytest.warns(UserWarning, match="guidance_scale 7.5, tuned on 3.0, 5.0"):
+        assert "guidance_scale 7.5" in cached(pipe, call, config)[1].notes[0]
 
 
 def test_a_plan_gives_way_to_a_callback_that_edits_the_latents(sd):
@@ -288,7 +302,7 @@ def test_a_pipeline_that_decodes_the_clean_estimate_keeps_its_solver(sd, steps, 
     call = {**sd[1], "num_inference_steps": steps}
     study = study_of(pipe, call)
     plan = study.fit(steps // 2, draft=draft)
-    assert study.references[0].trajectories[0]["stochastic"]
+    assert study.references[0].trajectories[0].stochastic
     assert same(cached(pipe, call, plan)[0], cached(pipe, call, plan, callback_on_step_end=watch)[0])
 
 
@@ -306,9 +320,13 @@ def test_distilled_helios():
 @pytest.mark.parametrize("name", ["sd", "wan", "pixart"])
 def test_guidance_is_a_term_only_where_there_is_some(name):
     pipe, call = zoo.build(name)
+    for path, weight in (getattr(pipe, "unet", None) or pipe.transformer).named_parameters():
+        if "attn2.to_v" in path:
+            weight.data.mul_(10)  # random weights hardly heed the prompt
     guided, plain = (study_of(pipe, {**call, "guidance_scale": scale}).fit(3) for scale in (5.0, 1.0))
     assert "guidance2" in guided.plans[0].mixes[-1] and "guidance" not in str(plain.plans[0].mixes)
-    assert cached(pipe, call, guided, guidance_scale=1.0)[1].steps_computed == 3
+    with pytest.warns(UserWarning, match="guidance branches 1, tuned on 2"):
+        assert cached(pipe, call, guided, guidance_scale=1.0)[1].steps_computed == 3
 
 
 def test_a_hand_written_loop_gives_what_the_pipeline_does(wan):

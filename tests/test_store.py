@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 
 from holdover import BlockChain, Media
-from holdover.exact import keys
-from holdover.exact.keys import KnownTensors, Unkeyable, checksums, digest
+from holdover.exact import checksums as reading
+from holdover.exact.checksums import checksums
+from holdover.exact.keys import KnownTensors, Unkeyable, digest
 from holdover.exact.store import Store
 from holdover.pipeline.values import clone, nbytes
 
@@ -66,9 +67,9 @@ def test_a_checksum_sees_any_small_change(seed):
 )
 def test_a_sealed_weight_is_read_again_only_after_a_write(write, inference, monkeypatch):
     source = torch.randn(100, 200)
-    weight = torch.nn.Parameter(keys.sealed_copy(source, source.device))
-    before, summary, read = checksums([source], portable=True), keys._summary, []
-    monkeypatch.setattr(keys, "_summary", lambda each: read.append(each) or summary(each))
+    weight = torch.nn.Parameter(reading.sealed_copy(source, source.device))
+    before, summary, read = checksums([source], portable=True), reading._summary, []
+    monkeypatch.setattr(reading, "_summary", lambda each: read.append(each) or summary(each))
     with torch.inference_mode(inference):
         assert torch.equal(weight, source) and checksums([weight.data], portable=True) == before and not read
         assert checksums([weight.data[1:]], portable=True) != before
@@ -107,9 +108,11 @@ def test_the_budget_always_holds(seed, eviction):
         key, action = rng.randrange(30), rng.random()
         if action < 0.5:
             truth[key] = rng.randint(1, 80)
-            store.put(key, truth[key], truth[key])
+            is_held = store.put(key, truth[key], truth[key])
+            assert (key in store) == is_held
+            assert is_held == (truth[key] <= store.budget) or (eviction == "cyclic" and truth[key] > store.budget / 8)
         elif action < 0.9:
-            assert store.get(key) in (None, truth.get(key))
+            assert store.get(key) == (truth[key] if key in dict(store.items()) else None)
         else:
             store.new_cycle() if action < 0.97 else store.discard(key)
         assert store.bytes == sum(size for _, size in store.items()) <= store.budget
@@ -152,6 +155,13 @@ def test_chains_share_exactly_their_common_blocks_however_they_grow(seed):
     assert shared(media=[media[0]._replace(key=b"another")]) == media[0].offset // size
     assert shared(media=[media[0]._replace(offset=media[0].offset + 1)]) == media[0].offset // size
     assert shared(model="another") == 0
+
+
+def test_keys_that_a_chain_gave_out_stay_as_they_were():
+    chain = BlockChain("model", 2)
+    first = chain.extend([1, 2])
+    chain.keys.clear()
+    assert chain.extend([3, 4])[:1] == first and len(first) == 1
 
 
 def test_chains_are_the_same_in_another_process():

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ import zoo
 from conftest import EAGER, EVERYTHING, cached, count_calls, render, study_of
 from holdover import Config, FixedMask, VelocitySkip
 from holdover.study import progress
-from holdover.study.runner import model_key
+from holdover.study.look import model_key
 
 
 def test_references_run_once_and_uncached_even_with_a_cache_attached(sd):
@@ -24,7 +25,7 @@ def test_references_run_once_and_uncached_even_with_a_cache_attached(sd):
         study = study_of(pipe, call).prepare()
         ran = count_calls(pipe.unet)
         trial = study.evaluate(Config())
-    assert len(ran) == 8 and cache.report().calls == 0
+    assert len(ran) == 1 + 8 and cache.report().calls == 0
     assert np.array_equal(trial.samples[0].reference, np.rint(plain * 255))
     assert (trial.psnr, trial.ssim, trial.denoiser_calls) == (100, 1, 8)
 
@@ -34,17 +35,19 @@ def test_a_fit_costs_k_steps_a_call(name, calls_a_step):
     pipe, call = zoo.build(name)
     ran = count_calls(getattr(pipe, "unet", None) or pipe.transformer)
     study = study_of(pipe, call, seeds=3, fit=2).prepare()
-    ran.clear()
-    study.fit(5)
+    with study.working():
+        ran.clear()
+        study.fit(5)
     assert len(ran) == 5 * calls_a_step * len(study.fit_calls) == 10 * calls_a_step
 
 
 def test_a_plan_beats_its_draft_which_beats_reuse_on_the_calls_that_it_saw(sd):
     study = study_of(*sd)
-    plan, plain = study.fit(4), render(*sd)
+    draft, plan, plain = study.fit(4, draft=True), study.fit(4), render(*sd)
     mask = FixedMask(mask=cached(*sd, plan)[1].masks[0])
-    errors = [np.square(cached(*sd, policy)[0] - plain).mean() for policy in (plan, mask)]
-    assert errors[0] < errors[1] and study.fit(3, draft=True).plans[0].computed == study.fit(3).plans[0].computed
+    errors = [np.square(cached(*sd, policy)[0] - plain).mean() for policy in (plan, draft, mask)]
+    assert errors[0] < errors[1] < errors[2]
+    assert draft.plans[0].computed == plan.plans[0].computed
     assert study.tune(steps=99).psnr == 100
 
 
@@ -124,14 +127,17 @@ def test_tuning_thresholds_only(wan, target):
 
 def test_an_estimate_counts_only_the_solver_steps_taken(wan):
     study = study_of(*wan).prepare()
-    reference = study.references[1]
-    assert 0 < reference.solver_seconds < reference.seconds - reference.denoiser_seconds
+    reference = study.references[1].record
+    rest = reference.seconds - reference.denoiser_seconds - reference.solver_seconds
+    assert reference.solver_seconds > 0 and rest > 0
     for trial, solver_steps in [
         (study.evaluate(study.fit(4), timed=False), 1),
         (study.fewer_steps(4, timed=False), 4),
         (study.evaluate(FixedMask.even(4, 8), timed=False), 8),
     ]:
-        assert trial.seconds == pytest.approx(reference.estimate(8, solver_steps)[0])
+        assert trial.seconds == pytest.approx(
+            rest + reference.denoiser_seconds / 2 + reference.solver_seconds * solver_steps / 8
+        )
 
 
 def test_metrics_are_per_sample_and_on_demand(wan):
@@ -153,9 +159,10 @@ def test_a_sweep_computes_each_beginning_once_with_the_same_results(sd, memory_l
     masks = ["RRSSRSSR", "RRSSRSRR", "RRSRSSSR", "RRSSRSSS"]
     ran, encoded, decoded = map(count_calls, (pipe.unet, pipe.text_encoder, pipe.vae.decoder))
     study = study_of(pipe, call, memory_limit=memory_limit).prepare()
-    for counter in (ran, encoded, decoded):
-        counter.clear()
-    trials = list(study.sweep([*(FixedMask(mask=mask) for mask in masks), EAGER]))
+    with study.working():
+        for counter in (ran, encoded, decoded):
+            counter.clear()
+        trials = list(study.sweep([*(FixedMask(mask=mask) for mask in masks), EAGER]))
     assert len(ran) == len({mask[: i + 1] for mask in masks for i in range(8) if mask[i] == "R"})
     assert (len(encoded), len(decoded)) == (2, 4)
     for trial in trials:
@@ -186,13 +193,13 @@ def test_a_folder_resumes_keeps_other_prompts_and_notices_a_new_model(tmp_path):
     first = reopen(["a cat", "a dog"])[0].tune(steps=3)
     study, ran = reopen(["a cat", "a dog"])
     assert [trial.psnr for trial in study.prepare().trials] == [first.psnr]
-    assert study.tune(steps=3).config == first.config and not ran
+    assert study.tune(steps=3).config == first.config and len(ran) == 2  # each method checks one step
     study, ran = reopen(["the cat", "a cat", "a dog"])
     study.prepare()
-    assert len(ran) == 8 + 1  # one reference and its warm-up
+    assert len(ran) == 1 + 1 + 8  # a check, a warm-up and one reference
     next(tmp_path.glob("reference-*")).write_bytes(b"cut")
     study, ran = reopen(["the cat", "a cat", "a dog"])
-    assert study.prepare().references and len(ran) == 8 + 1
+    assert study.prepare() and len(ran) == 1 + 1 + 8
     study.pipe.unet.conv_in.weight.data.mul_(2)
     with pytest.warns(UserWarning, match="model.*changed"):
         assert study.evaluate(Config()).psnr == 100 and len(study.trials) == 1
@@ -237,18 +244,20 @@ def test_references_of_an_edited_callback_are_not_resumed(sd, tmp_path):
     outputs = []
     for scale in (1.0, 0.5):
         call["callback_on_step_end"] = lambda p, s, t, tensors, scale=scale: {"latents": tensors["latents"] * scale}
-        outputs.append(study_of(pipe, call, folder=tmp_path).references[0].output())
+        with pytest.warns(UserWarning, match="changed") if outputs else contextlib.nullcontext():
+            outputs.append(study_of(pipe, call, folder=tmp_path).references[0].output())
     assert not np.array_equal(*outputs)
 
 
 def test_the_time_limit_keeps_finished_work(sd, monkeypatch):
     pipe, call = sd
     ran = count_calls(pipe.unet)
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": staticmethod(lambda: len(ran))}))
+    monkeypatch.setattr(progress, "now", lambda: len(ran))
     study = study_of(pipe, call, time_limit=12)
     with pytest.raises(TimeoutError, match="12 s"):
         study.prepare()
-    assert len(ran) == 13 and len(study.prepare().references) == 2 and len(ran) == 13 + 8
+    assert len(ran) == 13
+    assert len(study.references) == 2 and len(ran) == 13 + 1 + 8
     with pytest.warns(UserWarning, match="time limit"):
         assert study.tune(psnr=99, time_limit=6).reached is False
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 WORDS = "<pad> </s> <unk> a the red green blue cat dog sits runs describe this picture in detail".split()  # noqa: SIM905
 BUILDERS = {}
+APART = {}
 
 
 def register(builder):
@@ -16,9 +17,14 @@ def register(builder):
     return builder
 
 
+def register_apart(builder):
+    APART[builder.__name__] = builder
+    return builder
+
+
 def build(name, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    pipe, call = BUILDERS[name](**options)
+    pipe, call = (BUILDERS | APART)[name](**options)
     for part in pipe.components.values():
         if isinstance(part, torch.nn.Module):
             torch.nn.Module.to(part.eval(), dtype)
@@ -329,3 +335,63 @@ def helios(pipeline=d.HeliosPipeline, stages=1):
 def helios_pyramid():
     pipe, call = helios(d.HeliosPyramidPipeline, stages=2)
     return pipe, {**call, "height": 32, "width": 32, "pyramid_num_inference_steps_list": [8, 8]}
+
+
+# These are not in the contract suite. Each shows one unusual thing.
+
+
+@register_apart
+def hunyuan_image():
+    """Its guidance is a component, and no argument of the call."""
+    sizes = {"text_embed_dim": 16, "text_embed_2_dim": 16, "rope_axes_dim": (6, 6)}
+    model = d.HunyuanImageTransformer2DModel(
+        4, 4, **HEADS, **sizes, num_layers=1, num_single_layers=1, num_refiner_layers=1
+    )
+    vae = d.AutoencoderKLHunyuanImage(
+        3, 3, 4, (32, 32), 1, spatial_compression_ratio=2, sample_size=16, scaling_factor=1.0
+    )
+    guider = d.AdaptiveProjectedMixGuidance(guidance_scale=4.0)
+    pipe = d.HunyuanImagePipeline(flow(), vae, **NO_TEXT_2, transformer=model, guider=guider)
+    second = {f"{name}_2": value for name, value in (embeds() | masks("embeds_mask")).items()}
+    return pipe, embeds(**masks("embeds_mask"), **second, **SIZE)
+
+
+@register_apart
+def chrono_edit():
+    """Its latent shrinks in mid-run."""
+    parts, call = wan_i2v()
+    pipe = d.ChronoEditPipeline(**{name: part for name, part in parts.components.items() if part is not None})
+    return pipe, {**call, "num_frames": 13, "enable_temporal_reasoning": True, "num_temporal_reasoning_steps": 4}
+
+
+@register_apart
+def ltx2():
+    """It steps audio beside the video, with a scheduler of its own."""
+    audio = {f"audio_{name}": value for name, value in HEADS.items()}
+    audio |= {"audio_in_channels": 4, "audio_out_channels": 4, "audio_cross_attention_dim": 24}
+    model = d.LTX2VideoTransformer3DModel(
+        4, 4, **HEADS, **audio, cross_attention_dim=24, num_layers=1, caption_channels=16
+    )
+    vae = d.AutoencoderKLLTX2Video(
+        latent_channels=4,
+        block_out_channels=(8,),
+        decoder_block_out_channels=(8,),
+        layers_per_block=(1,),
+        decoder_layers_per_block=(1, 1),
+        spatio_temporal_scaling=(True,),
+        decoder_spatio_temporal_scaling=(True,),
+        decoder_inject_noise=(False, False),
+        downsample_type=("spatial",),
+        upsample_residual=(False,),
+        upsample_factor=(1,),
+        patch_size=1,
+    )
+    audio_vae = d.AutoencoderKLLTX2Audio(4, ch_mult=(1,), num_res_blocks=1, latent_channels=2, mel_bins=8)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "num_learnable_registers": None}
+    sizes = {f"{side}_connector_{name}": value for side in ("video", "audio") for name, value in sizes.items()}
+    connectors = d.LTX2TextConnectors(caption_channels=16, text_proj_in_factor=1, **sizes)
+    vocoder = d.LTX2Vocoder(hidden_channels=32)
+    pipe = d.LTX2ConditionPipeline(
+        flow(), vae, audio_vae, None, None, connectors, model, vocoder, audio_scheduler=flow()
+    )
+    return pipe, embeds(**masks(), height=32, width=32, num_frames=5, output_type="latent")

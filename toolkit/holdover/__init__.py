@@ -7,14 +7,16 @@ from holdover.config import Config
 from holdover.exact.cross_attention import CrossAttention
 from holdover.exact.encoders import Encoders
 from holdover.exact.projections import Projections
-from holdover.pipeline.hooks import UnsupportedPipeline
+from holdover.pipeline.parts import UnsupportedPipeline
 from holdover.prefix.cache import Prefix
 from holdover.prefix.chain import BlockChain, Media
 from holdover.prefix.loading import LayerLoad, LoadError
 from holdover.report import Report
 from holdover.runtime import Attachment, attach
+from holdover.steps.mask import FixedMask
 from holdover.steps.plan import FittedPlan
-from holdover.steps.policy import FixedMask, Mismatch, StepPolicy, Trajectory, VelocitySkip
+from holdover.steps.policy import Mismatch, StepPolicy, Trajectory
+from holdover.steps.velocity import VelocitySkip
 
 if TYPE_CHECKING:
     from holdover import plots

@@ -8,19 +8,26 @@ import warnings
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 
-from holdover import FittedPlan, VelocitySkip
 from holdover.exact.keys import digest
 from holdover.files import write_text
+from holdover.pipeline.ranks import is_distributed
+from holdover.steps.plan import FittedPlan
+from holdover.steps.policy import StepPolicy
+from holdover.steps.velocity import VelocitySkip
 
-POLICIES: dict[str, Any] = {"plan": FittedPlan, "velocity": VelocitySkip}
+if TYPE_CHECKING:
+    from holdover.jobs import Job
+
+POLICIES: dict[str, type[StepPolicy]] = {"plan": FittedPlan, "velocity": VelocitySkip}
 UNREACHED = 3
 
 
-def _argument(text: str) -> tuple[str, Any]:
+def _argument(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not equals or not name.isidentifier():
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
@@ -50,48 +57,88 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--device", help="default: the GPU if there is one")
     tune.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     tune.add_argument("--offload", action="store_true", help="keep only the running component on the GPU")
-    tune.add_argument("--force", action="store_true", help="replace OUT even if this study did not write it")
+    tune.add_argument("--force", action="store_true", help="replace OUT even if this job did not write it")
     notebooks = commands.add_parser("notebooks", help="copy the notebooks into a folder")
     notebooks.set_defaults(run=_notebooks)
     notebooks.add_argument("folder", type=Path, nargs="?", default=Path("holdover-notebooks"))
     return parser
 
 
-def _tune(args: argparse.Namespace) -> int:
+def _digest(path: Path) -> str | None:
+    return digest(path.read_bytes()).hex() if path.exists() else None
+
+
+def _describe_job(args: argparse.Namespace) -> "Job":
+    from holdover.jobs import Job  # it imports diffusers' models, which --help should not wait for
+    from holdover.models.load import read_prompts
+
+    local = Path(args.model).expanduser()
+    is_folder = args.model != "demo" and local.is_dir()
+    return Job(
+        model=str(local.resolve()) if is_folder else args.model,
+        prompts=None if args.prompts is None else tuple(read_prompts(args.prompts)),
+        arguments=dict(args.set),
+        device=args.device,
+        dtype=args.dtype,
+        offload=args.offload,
+    )
+
+
+def _claim(job: "Job", out: Path, folder: Path, force: bool) -> "Job":
+    """The job as its folder is to describe it. Raises if running it would replace what another job made."""
     from holdover.jobs import FILE, Job
-    from holdover.models.load import read_prompts  # these import diffusers' models, which --help should not wait for
+
+    if out.is_dir() or not out.parent.is_dir():
+        raise ValueError(f"--out {out} must be a file in a folder that exists.")
+    if folder == out:
+        raise ValueError("--out and --study must differ.")
+    if force:
+        return job
+    earlier = Job.read(folder) if (folder / FILE).is_file() else job
+    differences = earlier.differences(job)
+    if out.exists() and (differences or _digest(out) != earlier.written):
+        maker = f"its job differs in {', '.join(differences)}" if differences else "is not what this job wrote"
+        raise FileExistsError(f"{out} exists, and {maker}. Choose another --out, or pass --force.")
+    if "model" in differences:
+        raise FileExistsError(f"{folder} is a study of {earlier.model}. Choose another --study, or pass --force.")
+    return job.model_copy(update={"written": earlier.written})
+
+
+def _tune(args: argparse.Namespace) -> int:
+    from holdover.study.progress import TargetMissed
     from holdover.study.search import Target
 
     Target.checked(args.psnr, args.steps)
-    prompts = args.prompts and tuple(read_prompts(args.prompts))
     out = args.out.expanduser()
-    if out.is_dir() or not out.parent.is_dir():
-        raise ValueError(f"--out {out} must be a file in a folder that exists.")
     folder = (args.study or out.with_suffix(".study")).expanduser()
-    if folder == out:
-        raise ValueError("--out and --study must differ.")
-    written = Job.read(folder).written if (folder / FILE).is_file() else None
-    if out.exists() and not args.force and digest(out.read_bytes()).hex() != written:
-        raise FileExistsError(f"{out} exists, and is not what this study wrote. Choose another --out, or pass --force.")
+    job = _claim(_describe_job(args), out, folder, args.force)
+    found = _digest(out)
     if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    local = Path(args.model).expanduser()
-    model = str(local.resolve()) if args.model != "demo" and local.is_dir() else args.model
-    place = {"device": args.device, "dtype": args.dtype, "offload": args.offload}
-    job = Job(model=model, prompts=prompts, arguments=dict(args.set), written=written, **place)
     study = job.study(folder)
-    leader = study.ranks.rank == 0
-    if leader:
+    is_leader = not is_distributed() or dist.get_rank() == 0
+    if is_leader:
         job.write(folder)
         print(f"{study!r}. The work is kept in {folder}.", flush=True)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Holdover: (No setting|The time limit)")  # the trial says so itself
+        warnings.simplefilter("ignore", TargetMissed)  # the trial says so itself
         trial = study.tune(psnr=args.psnr, steps=args.steps, policy=POLICIES[args.policy], time_limit=args.time_limit)
-    if leader:
+    if is_leader:
+        if _digest(out) != found:
+            raise FileExistsError(f"{out} was written meanwhile. Run again with --study {folder} and another --out.")
         trial.config.save(out)
-        job.model_copy(update={"written": digest(out.read_bytes()).hex()}).write(folder)
+        job.model_copy(update={"written": _digest(out)}).write(folder)
         print(f"{trial!r}\nSaved {out}. In a notebook: holdover.Tuner(holdover.open_study({str(folder)!r}))")
-    return 0 if trial.reached else UNREACHED
+    return 0 if trial.reached else _unreached(is_leader)
+
+
+def _unreached(is_leader: bool) -> int:
+    """torchrun reports any status but 0 as a crash, with a traceback, and does not pass it on."""
+    if not (dist.is_available() and dist.is_torchelastic_launched()):
+        return UNREACHED
+    if is_leader:
+        print("holdover: the target was not reached. The best config found was saved.", file=sys.stderr)
+    return 0
 
 
 def _notebooks(args: argparse.Namespace) -> int:

@@ -3,86 +3,108 @@
 import json
 import re
 import shlex
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_serializer, model_validator
 
 from holdover.exact.cross_attention import CrossAttention
 from holdover.exact.encoders import Encoders
 from holdover.exact.projections import Projections
 from holdover.files import PathLike, read_text, write_text
 from holdover.prefix.cache import Prefix
-from holdover.steps.policy import Settings, StepPolicy, VelocitySkip
+from holdover.settings import Settings, explain
+from holdover.steps.basis import Basis
+from holdover.steps.policy import StepPolicy, is_built_in
+from holdover.steps.velocity import VelocitySkip
 
-VERSION = 1
-Condition = bool | int | float | str | None
+VERSION = 2
+_VERSION_2_FIELDS = {"steps": {"basis", "checksum"}, "tuned": {"architecture", "weights", "shapes"}}
 _NUMBERS = re.compile(r"\[\n[-+.,\deE\s]+\]|\{\n(?:\s+\"\w+\": [-+.\deE]+,?\n)+\s*\}")
 
 
-class Tuned(Settings):
+class Tuned(Basis):
     """What a config was tuned on, and what was measured on calls that the fit did not see."""
 
-    pipeline: str
     model: str
     """The checkpoint's name without the folders above it, if it has one."""
     hardware: str
-    conditions: dict[str, tuple[Condition, ...]] = {}
-    """The values that each call argument took. Prompts are not recorded."""
     measured: dict[str, float] = {}
 
-    def outside(self, pipeline: str, model: str, conditions: dict[str, Condition]) -> list[str]:
-        """The ways in which a call differs from those of the study."""
-        found = [f"pipeline {pipeline}, tuned on {self.pipeline}"] if pipeline != self.pipeline else []
-        if model and self.model and model.rpartition("/")[2] != self.model.rpartition("/")[2]:
-            found.append(f"model {model}, tuned on {self.model}")
-        for name, value in conditions.items():
-            seen = self.conditions.get(name, (value,))
-            numbers = [x for x in seen if isinstance(x, int | float)]
-            if value not in seen and not (
-                numbers and isinstance(value, int | float) and min(numbers) <= value <= max(numbers)
-            ):
-                found.append(f"{name} {value!r}, tuned on {', '.join(map(repr, seen))}")
-        return found
 
-
-def _policy(value: Any) -> Any:
+def _policy(value: object) -> object:
     if not isinstance(value, dict):
         return value
     kind = value.get("kind")
     if not isinstance(kind, str) or kind not in StepPolicy.kinds:
         known = ", ".join(StepPolicy.kinds)
-        raise ValueError(f"kind {kind!r} is not one of {known}. Define or import your own policy before loading")
-    return StepPolicy.kinds[kind].model_validate({name: v for name, v in value.items() if name != "kind"})
+        raise ValueError(f"kind {kind!r:.80} is not one of {known}. Define or import your own policy before loading")
+    return StepPolicy.kinds[kind].model_validate({name: field for name, field in value.items() if name != "kind"})
 
 
-def _switch(value: Any) -> Any:
-    return {} if value is True else None if value is False else value
+def _switch(value: object) -> object:
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if len(set(names)) < len(names):
-        raise ValueError(f"the key {next(name for name in names if names.count(name) > 1)!r} appears twice")
-    return dict(pairs)
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"the key {name!r:.80} appears twice")
+        found[name] = value
+    return found
 
 
 class Config(Settings):
     """`Config()` turns on the bit-identical caches only. A cache takes its settings, True, or False."""
 
-    version: Literal[1] = 1
     steps: Annotated[SerializeAsAny[StepPolicy] | None, BeforeValidator(_policy)] = None
     on_mismatch: Literal["compute", "error"] = "compute"
-    """When a plan or mask meets another schedule: compute in full and warn once, or raise."""
+    """When a call is not what the steps were made or tuned for: go on and warn once, or raise."""
     cross_attention: Annotated[CrossAttention | None, BeforeValidator(_switch)] = CrossAttention()
     projections: Annotated[Projections | None, BeforeValidator(_switch)] = Projections()
     encoders: Annotated[Encoders | None, BeforeValidator(_switch)] = Encoders()
     prefix: Annotated[Prefix | None, BeforeValidator(_switch)] = None
     tuned: Tuned | None = Field(None, repr=False)
 
-    def replace(self, **changes: Any) -> "Config":
+    @property
+    def version(self) -> int:
+        """The lowest format version that holds this config, so that older releases read all that they can."""
+        parts: dict[str, object] = {"tuned": self.tuned}
+        if self.steps is not None and is_built_in(type(self.steps)):
+            parts["steps"] = self.steps
+        is_newer = any(getattr(part, field, None) for name, part in parts.items() for field in _VERSION_2_FIELDS[name])
+        return 2 if is_newer else 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_version(cls, data: object) -> object:
+        if not isinstance(data, dict) or "version" not in data:
+            return data
+        if data["version"] not in range(1, VERSION + 1):
+            raise ValueError(f"version must be from 1 to {VERSION}, got {data['version']!r:.80}")
+        return {name: value for name, value in data.items() if name != "version"}
+
+    @model_serializer(mode="wrap")
+    def _with_version(self, fields: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {"version": self.version, **fields(self)}
+
+    def as_version_1(self) -> "Config":
+        """The same steps and caches, without what they were fitted and tuned on."""
+        steps = self.steps
+        if steps is not None and is_built_in(type(steps)):
+            fields = type(steps).model_fields
+            steps = steps.model_copy(
+                update={name: fields[name].default for name in _VERSION_2_FIELDS["steps"] & fields.keys()}
+            )
+        return self.model_copy(update={"steps": steps, "tuned": None})
+
+    def replace(self, **changes: object) -> "Config":
         """A validated copy with some fields changed. Measurements of other steps are dropped."""
         stale = {"tuned": None} if changes.get("steps", self.steps) != self.steps else {}
-        return Config(**{**dict(self), **stale, **changes})
+        return Config.model_validate({**dict(self), **stale, **changes})
 
     def to_json(self) -> str:
         data = self.model_dump(mode="json")
@@ -148,15 +170,3 @@ class VllmOmni(dict[str, Any]):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(f"{json.dumps(self)}\n\n{self.command_line}\n\n{self.note}")
-
-
-def explain(error: ValidationError) -> str:
-    """One line for each bad field."""
-    problems = error.errors()
-    # A rejected item also leaves its list too short, which is no second mistake.
-    problems = [problem for problem in problems if problem["type"] != "too_short"] or problems
-    words = {"extra_forbidden": "unknown key"}
-    return " ".join(
-        f"{'.'.join(map(str, p['loc']))}: {words.get(p['type'], p['msg'].removeprefix('Value error, '))}.".lstrip(": ")
-        for p in problems[:5]
-    )

@@ -33,6 +33,11 @@ def write_text(path: PathLike, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def write_bytes(path: PathLike, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+
+
 def read_text(path: PathLike, expected: str, limit: int = 16 * 2**20) -> str:
     """Read UTF-8 text with or without a byte-order mark. `expected` names the kind of file in errors."""
     with Path(path).expanduser().open(encoding="utf-8-sig") as file:

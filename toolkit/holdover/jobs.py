@@ -6,10 +6,9 @@ from typing import Any, Literal
 import torch
 from pydantic import JsonValue, ValidationError
 
-from holdover.config import explain
 from holdover.files import PathLike, read_text, write_text
 from holdover.models.load import load
-from holdover.steps.policy import Settings
+from holdover.settings import Settings, explain
 from holdover.study.study import Study
 
 FILE = "job.json"
@@ -37,6 +36,9 @@ class Job(Settings):
             return cls.model_validate_json(read_text(path, "a job description"))
         except ValidationError as error:
             raise ValueError(f"{path} is not a valid job description. {explain(error)}") from None
+
+    def differences(self, other: "Job") -> list[str]:
+        return [name for name, value in self if name != "written" and value != getattr(other, name)]
 
     def write(self, folder: PathLike) -> None:
         write_text(Path(folder, FILE), self.model_dump_json(indent=2))

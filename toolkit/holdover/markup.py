@@ -4,12 +4,17 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 
-def size(count: float) -> str:
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def size(amount: float) -> str:
     for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.{3 if count < 999 else 4}g} {unit}"
-        count /= 1024
-    return f"{count:.3g} GiB"
+        if amount < 1024:
+            digits = 3 if amount < 999 else 4
+            return f"{amount:.{digits}g} {unit}"
+        amount /= 1024
+    return f"{amount:.3g} GiB"
 
 
 def duration(seconds: float) -> str:

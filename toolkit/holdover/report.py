@@ -41,7 +41,7 @@ class Report:
 
     def _headline(self) -> str:
         return (
-            f"{self.calls} call{'' if self.calls == 1 else 's'}: {self.steps_computed} steps computed, "
+            f"{markup.count(self.calls, 'call')}: {self.steps_computed} steps computed, "
             f"{self.steps_skipped} skipped ({self.denoiser_calls} denoiser calls made, "
             f"{self.denoiser_calls_skipped} saved)"
         )
@@ -50,7 +50,9 @@ class Report:
         rows: list[list[object]] = []
         for name, cache in self.caches.items():
             held = [f"{markup.size(cache.bytes)} of {markup.size(cache.budget)}"]
-            held += [f"{markup.size(v)} {k[:-6]}" for k, v in cache.extra.items() if k.endswith("_bytes") and v]
+            for figure, value in cache.extra.items():
+                if figure.endswith("_bytes") and value:
+                    held.append(f"{markup.size(value)} {figure.removesuffix('_bytes')}")
             rows.append([name, cache.hits, cache.misses, ", ".join(held), "; ".join(cache.reasons)])
         return rows
 

@@ -1,39 +1,24 @@
-"""What the exact caches share: a budget, a store, counters, and the reasons for stepping aside."""
+"""What the exact caches share: a budget, a store, a trace, and their view of one pipeline call."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from pydantic import BeforeValidator, ByteSize, Field, PlainSerializer, TypeAdapter
-from torch import nn
+from torch import Tensor, nn
 
-from holdover.exact.keys import KnownTensors
+from holdover.exact.keys import KnownTensors, Unkeyable
+from holdover.exact.memo import Memo, Recalled
 from holdover.exact.store import Eviction, Store
-from holdover.exact.weights import Weights, is_compiled, is_offloaded_whole, is_stock, offload_obstacle
-from holdover.pipeline.hooks import Hooks, synchronize, unwrap
+from holdover.exact.weights import Weights
+from holdover.pipeline import private
+from holdover.pipeline.hooks import Hooks
+from holdover.pipeline.placement import is_offloaded_whole, offload_obstacle
+from holdover.pipeline.survey import Survey
 from holdover.pipeline.values import clone, nbytes
-from holdover.steps.policy import Settings
+from holdover.settings import Bytes, Settings
 
-MIB, GIB = 2**20, 2**30
 GRADIENTS = "gradients are enabled"
-NO_ROOM = "some results did not fit in the budget"
 COMPILED = "the model is compiled, and a lookup cannot run inside the traced graph"
-
-
-def _write_size(size: int) -> int | str:
-    return next(
-        (f"{size // unit} {name}" for name, unit in [("GiB", GIB), ("MiB", MIB)] if size and not size % unit), size
-    )
-
-
-Bytes = Annotated[
-    int,
-    Field(ge=0),
-    BeforeValidator(lambda size: TypeAdapter(ByteSize).validate_python(size) if isinstance(size, str) else size),
-    PlainSerializer(_write_size, when_used="json"),
-]
 
 
 class Budgeted(Settings):
@@ -52,66 +37,79 @@ class Access(NamedTuple):
     seconds: float  # likewise
 
 
-class Survey(NamedTuple):
-    obstacle: str | None  # why no module inside the denoiser can be cached
-    stock: bool  # only library code runs there
-
-
-@dataclass
 class Scope:
     """What the exact caches share during one pipeline call."""
 
-    pipe: Any
-    hooks: Hooks
-    groups: list[Any]  # of the ranks that must agree before any of them skips a collective
-    profile: bool = False  # wait for the device around each miss, so that its time is true
-    step: Callable[[], int] = lambda: 0
-    known: KnownTensors = field(default_factory=KnownTensors)
-    weights: dict[Any, Weights] = field(default_factory=dict)
-    _surveys: dict[nn.Module, Survey] = field(default_factory=dict)
+    def __init__(self, survey: Survey, hooks: Hooks, step: Callable[[], int], profile: bool) -> None:
+        self.pipe = survey.pipe
+        self.survey = survey
+        self.hooks = hooks
+        self.step = step
+        self.profile = profile  # wait for the device around each miss, so that its time is true
+        self.known = KnownTensors()
+        self._weights: list[Weights] = []
+        self._encoders: dict[str, Weights] = {}
+        self._distrusted = False
 
-    def whole(self, name: str, model: nn.Module) -> Weights:
-        """One check of an entire model, for every cache that needs it."""
-        if name not in self.weights:
-            self.weights[name] = Weights({name: unwrap(model)}, portable=is_offloaded_whole(model))
-        return self.weights[name]
+    def watch(self, modules: dict[str, nn.Module], portable: bool) -> Weights:
+        self._weights.append(Weights(modules, self.survey, portable))
+        return self._weights[-1]
 
-    def survey(self, denoiser: nn.Module) -> Survey:
-        if denoiser not in self._surveys:
-            parts = list(denoiser.modules())
-            self._surveys[denoiser] = Survey(
-                COMPILED if is_compiled(parts) else offload_obstacle(parts), is_stock(parts)
-            )
-        return self._surveys[denoiser]
+    def encoder(self, name: str, model: nn.Module, device: torch.device) -> Weights:
+        """One check of an entire model, for every cache that needs it. Raises `Unkeyable` if there can be none."""
+        if torch.is_grad_enabled():
+            raise Unkeyable(GRADIENTS)
+        self.call_model()
+        self.catch_up()
+        if reason := offload_obstacle(self.survey.parts(model).values()):
+            raise Unkeyable(reason)
+        if name not in self._encoders:
+            self._encoders[name] = self.watch({name: private.unwrap(model)}, portable=is_offloaded_whole(model))
+        self._encoders[name].update(device)
+        return self._encoders[name]
 
-    def doubt(self) -> None:
-        """The user's code ran, and may have changed any weight or tensor."""
+    def distrust(self) -> None:
+        """The user's code is about to run, and may change any weight, option or tensor."""
+        self._distrusted = True
+
+    def call_model(self) -> None:
+        """A model is about to run. Any code of the user's in the pipeline may have run since the last one."""
+        if self.survey.has_users_code:
+            self.distrust()
+        if torch.is_inference_mode_enabled():  # where tensors do not count their edits
+            self.known.forget()
+
+    def catch_up(self) -> None:
+        """Before a model's first lookup: forget whatever the user's code may have changed."""
+        if not self._distrusted:
+            return
+        self._distrusted = False
+        self.survey.refresh()
         self.known.forget()
-        for weights in self.weights.values():
-            weights.doubt()
+        for weights in self._weights:
+            weights.distrust()
 
 
-def random_state(device: torch.device) -> bytes:
-    state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return state.numpy().tobytes()
-
-
-class ExactCache:
+class ExactCache(Memo):
     eviction: ClassVar[Eviction] = "lru"
 
     def __init__(self, settings: Budgeted) -> None:
+        super().__init__()
         self.store = Store(settings.budget, self.eviction)
-        self.hits = self.misses = 0
-        self.reasons: dict[str, None] = {}
+        self.overflowed = False
         self.trace: list[Access] = []  # of the latest call
 
     def begin(self, scope: Scope) -> None:
-        """Install this call's hooks. Subclasses extend it."""
         self.store.new_cycle()
         self.trace = []
+        if reason := private.missing(private.Feature.WEIGHTS):
+            self.step_aside(reason)
+        else:
+            self.install(scope)
 
-    def note(self, reason: str) -> None:
-        self.reasons[reason] = None
+    def install(self, scope: Scope) -> None:
+        """Hook the modules that this cache serves, for one call."""
+        raise NotImplementedError
 
     def close(self) -> None:
         self.store.clear()
@@ -121,42 +119,31 @@ class ExactCache:
         """What this cache reports beyond the common counters."""
         return {}
 
-    def lookup(self, scope: Scope, name: str, key: bytes, device: torch.device | None = None) -> Any:
-        """A copy of the stored value, so that the caller cannot spoil it, or None."""
+    def fetch(self, key: bytes) -> Any:
         value = self.store.get(key)
-        if value is None:
-            return None
-        self.hits += 1
-        self.trace.append(Access(name, scope.step(), (key,), 1, 0, 0.0))
-        return clone(value, device)
+        return None if value is None else clone(value)
 
-    def compute(
-        self, scope: Scope, name: str, key: bytes, device: torch.device, forward: Callable[[], Any]
-    ) -> tuple[Any, bool]:
-        """Run a miss and store it. Also says whether `key` decides the result."""
-        self.misses += 1
-        random = random_state(device)
-        output, seconds = timed(forward, device if scope.profile else None)
-        if random != random_state(device):
-            self.note("a module draws random numbers, as dropout does in training mode")
-            return output, False
+    def keep(self, key: bytes, output: Any) -> int:
         # The copy of a view is smaller than what the view pins, so size the copy unless it could never fit.
-        oversize = isinstance(output, torch.Tensor) and output.nbytes > self.store.budget
+        oversize = isinstance(output, Tensor) and output.nbytes > self.store.budget
         kept = output if oversize else clone(output)
-        size, rejected = nbytes(kept), self.store.rejected
+        size = nbytes(kept)
+        rejected = self.store.rejected
         self.store.put(key, kept, size)
-        if self.store.rejected > rejected:
-            self.note(NO_ROOM)
-        self.trace.append(Access(name, scope.step(), (key,), 0, size, seconds))
-        return output, True
+        self.overflowed |= self.store.rejected > rejected
+        return size
 
-
-def timed(work: Callable[[], Any], device: torch.device | None) -> tuple[Any, float]:
-    """Run `work` and time it, waiting for `device` on both sides if one is given."""
-    if device is not None:
-        synchronize(device)
-    start = time.perf_counter()
-    result = work()
-    if device is not None:
-        synchronize(device)
-    return result, time.perf_counter() - start
+    def look_up(
+        self,
+        scope: Scope,
+        name: str,
+        key: bytes,
+        work: Callable[[], Any],
+        device: torch.device,
+        check: Callable[[], None],
+    ) -> Recalled:
+        """`recall`, with an entry in the trace."""
+        found = self.recall(key, work, device, check, scope.profile)
+        if found.repeatable:
+            self.trace.append(Access(name, scope.step(), (key,), int(found.hit), found.size, found.seconds))
+        return found

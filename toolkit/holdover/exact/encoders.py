@@ -4,14 +4,16 @@ import functools
 import re
 from typing import Any
 
-import torch
 from torch import nn
 
-from holdover.exact.cache import GRADIENTS, MIB, Budgeted, Bytes, ExactCache, Scope
+from holdover.exact.cache import Budgeted, ExactCache, Scope
 from holdover.exact.keys import Unkeyable, digest
-from holdover.exact.weights import offload_obstacle
-from holdover.pipeline.hooks import Forward, models, pass_offload_turn
+from holdover.pipeline.devices import CPU
+from holdover.pipeline.hooks import Args, Forward, Kwargs
+from holdover.pipeline.parts import models
+from holdover.pipeline.placement import pass_offload_turn
 from holdover.pipeline.values import tensors
+from holdover.settings import MIB, Bytes
 
 _ENCODER = re.compile(r"(text|image)_encoder(_\d+)?")
 
@@ -22,42 +24,32 @@ class Encoders(Budgeted):
     budget: Bytes = 256 * MIB
 
 
-def encoder_key(scope: Scope, name: str, model: nn.Module, device: torch.device) -> bytes:
-    """The key of a whole encoder. Raises `Unkeyable` with the reason if it has none."""
-    if reason := (GRADIENTS if torch.is_grad_enabled() else offload_obstacle(model.modules())):
-        raise Unkeyable(reason)
-    weights = scope.whole(name, model)
-    if name not in (keys := weights.keys(device)):
-        raise Unkeyable(weights.obstacles[name])
-    return keys[name]
-
-
 class EncoderCache(ExactCache):
-    def begin(self, scope: Scope) -> None:
-        super().begin(scope)
-        # A VAE returns a distribution. The pipeline samples it afterwards, so the generator advances as before.
-        methods = {
-            name: "encode" if name == "vae" else "__call__"
-            for name, model in models(scope.pipe).items()
-            if _ENCODER.fullmatch(name) or (name == "vae" and hasattr(type(model), "encode"))
-        }
+    def install(self, scope: Scope) -> None:
+        methods = {}
+        for name, model in models(scope.pipe).items():
+            if _ENCODER.fullmatch(name):
+                methods[name] = "__call__"
+            elif name == "vae" and hasattr(type(model), "encode"):
+                # It returns a distribution. The pipeline samples that afterwards, so the generator advances as before.
+                methods[name] = "encode"
         for name, method in methods.items():
             model = getattr(scope.pipe, name)
             scope.hooks.intercept(model, functools.partial(self._encode, scope, name, model), method)
         if not methods:
-            self.note("the pipeline has no encoder")
+            self.step_aside("the pipeline has no encoder")
 
-    def _encode(self, scope: Scope, name: str, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        device = next((tensor.device for tensor in tensors((args, kwargs))), torch.device("cpu"))
+    def _encode(self, scope: Scope, name: str, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        device = next((tensor.device for tensor in tensors(args, kwargs)), CPU)
+        work = functools.partial(forward, *args, **kwargs)
         try:
-            key: bytes | None = digest(digest(args, kwargs), str(device), encoder_key(scope, name, model, device))
+            weights = scope.encoder(name, model, device)
+            key = digest(weights.key(name), digest(args, kwargs), str(device))
         except Unkeyable as reason:
-            self.note(f"{name}: {reason}")
-            key = None
-        if key is None:
-            return forward(*args, **kwargs)
-        output = self.lookup(scope, name, key)
-        if output is None:
-            return self.compute(scope, name, key, device, lambda: forward(*args, **kwargs))[0]
-        pass_offload_turn(model)
-        return output
+            self.step_aside(f"{name}: {reason}")
+        else:
+            found = self.look_up(scope, name, key, work, device, lambda: weights.check_unchanged(name))
+            if found.hit:
+                pass_offload_turn(model)
+            return found.output
+        return work()

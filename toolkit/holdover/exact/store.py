@@ -1,4 +1,4 @@
-"""The one store behind every exact cache."""
+"""The one in-memory store behind every cache."""
 
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
@@ -23,8 +23,10 @@ class Store:
     def __init__(
         self, budget: int, eviction: Eviction = "lru", on_evict: Callable[[Any, Any], object] | None = None
     ) -> None:
-        self.budget, self.eviction = budget, eviction
-        self.evicted = self.rejected = 0
+        self.budget = budget
+        self.eviction = eviction
+        self.evicted = 0
+        self.rejected = 0
         self._on_evict = on_evict
         self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(budget, getsizeof=lambda entry: entry[1])
         self._forget_cycle()
@@ -51,7 +53,8 @@ class Store:
     def _forget_cycle(self) -> None:
         self._kept: dict[Hashable, int] = {}
         self._passing: dict[Hashable, int] = {}
-        self._kept_bytes = self._passing_bytes = 0
+        self._kept_bytes = 0
+        self._passing_bytes = 0
 
     def _use(self, key: Hashable, size: int) -> None:
         if self.eviction == "lru" or key in self._kept or key in self._passing:
@@ -71,7 +74,7 @@ class Store:
         self._use(key, entry[1])
         return entry[0]
 
-    def put(self, key: Hashable, value: Any, size: int | None = None) -> bool:
+    def put(self, key: Hashable, value: object, size: int | None = None) -> bool:
         """Hold `value` if the budget allows, and say whether it did."""
         size = max(1, nbytes(value) if size is None else size)
         self.discard(key)

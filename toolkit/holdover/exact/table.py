@@ -1,59 +1,83 @@
 """The file format of a precomputed projection table."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
+from pydantic import BaseModel, Field, JsonValue, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from holdover.exact.keys import content, digest
-from holdover.files import PathLike, replacing
+from holdover.files import PathLike, write_bytes
 
-VERSION = 1
+VERSION = 2
+_LABEL = "holdover.projections"
+_Key = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+
+class _Versioned(BaseModel):
+    version: int = Field(ge=1, strict=True)
+
+
+class _Header(_Versioned):
+    modules: dict[str, _Key]
+    numerics: dict[str, JsonValue]
+    order: list[_Key]
+    checksum: str = ""
+
+    def checksum_of(self, entries: dict[str, Tensor]) -> str:
+        contents = {name: (tuple(entry.shape), entry.dtype, content(entry)) for name, entry in entries.items()}
+        if self.version == 1:
+            return digest(contents).hex()
+        return digest(contents, self.model_dump(exclude={"checksum"})).hex()
 
 
 @dataclass
 class Table:
-    """Every entry's key covers its module's weights and the settings, so a stale one cannot hit.
+    """Every entry's key covers its module's state and the settings, so a stale one cannot hit.
 
     `modules` and `numerics` are kept to say why.
     """
 
-    modules: dict[str, str]
-    numerics: dict[str, Any]
-    entries: dict[bytes, Any]
+    modules: dict[str, bytes]
+    numerics: dict[str, object]
+    entries: dict[bytes, object]
+    version: int = VERSION
 
     def save(self, path: PathLike) -> None:
-        # A user's module may return a structure or layout that the file cannot keep. That is recomputed.
-        flat = {k.hex(): v.cpu() for k, v in self.entries.items() if isinstance(v, Tensor) and v.is_contiguous()}
-        header = {"version": VERSION, "modules": self.modules, "numerics": self.numerics, "order": list(flat)}
-        with replacing(path) as partial:
-            save_file(flat, partial, {"holdover.projections": json.dumps({**header, "checksum": _checksum(flat)})})
+        # A module may return a structure or layout that the file cannot keep. That is recomputed.
+        tensors = {key.hex(): entry for key, entry in self.entries.items() if isinstance(entry, Tensor)}
+        entries = {name: tensor.cpu() for name, tensor in tensors.items() if tensor.is_contiguous()}
+        modules = {name: key.hex() for name, key in self.modules.items()}
+        header = _Header(version=self.version, modules=modules, numerics=self.numerics, order=list(entries))
+        header.checksum = header.checksum_of(entries)
+        write_bytes(path, save(entries, {_LABEL: header.model_dump_json()}))
 
     @classmethod
     def load(cls, path: PathLike) -> "Table":
         try:
             with safe_open(Path(path).expanduser(), "pt") as file:
-                header = json.loads((file.metadata() or {})["holdover.projections"])
-                if header["version"] > VERSION:
-                    raise ValueError(f"{path} is a version {header['version']} table. Upgrade Holdover to read it.")
-                flat = {name: file.get_tensor(name).clone() for name in header["order"]}
-        except (SafetensorError, KeyError, json.JSONDecodeError) as error:
-            raise ValueError(f"{path} is cut off or is not a projection table ({error}).") from None
-        if _checksum(flat) != header["checksum"]:
+                text = (file.metadata() or {}).get(_LABEL, "")
+                version = _Versioned.model_validate_json(text).version
+                if version > VERSION:
+                    raise ValueError(f"{path} is a version {version} table. Upgrade Holdover to read it.")
+                header = _Header.model_validate_json(text)
+                entries = {name: file.get_tensor(name).clone() for name in header.order}
+        except (SafetensorError, ValidationError):
+            raise ValueError(f"{path} is cut off, damaged or not a projection table.") from None
+        if header.checksum_of(entries) != header.checksum:
             raise ValueError(f"{path} is damaged: its content does not match its checksum.")
-        return cls(header["modules"], header["numerics"], {bytes.fromhex(name): flat[name] for name in flat})
+        modules = {name: bytes.fromhex(key) for name, key in header.modules.items()}
+        return cls(modules, dict(header.numerics), {bytes.fromhex(key): entries[key] for key in entries}, version)
 
-    def difference(self, keys: dict[str, bytes], numerics: dict[str, Any]) -> str | None:
-        changed = [name for name, key in keys.items() if self.modules.get(name, key.hex()) != key.hex()]
+    def difference(self, keys: dict[str, bytes], numerics: dict[str, object]) -> str | None:
+        changed = [name for name, key in keys.items() if self.modules.get(name, key) != key]
         if not changed:
             return None
-        settings = [f"{k} {v}, not {numerics.get(k)}" for k, v in self.numerics.items() if numerics.get(k) != v]
-        return f"other settings ({'; '.join(settings)})" if settings else f"other weights or adapters ({changed[0]})"
-
-
-def _checksum(flat: dict[str, Tensor]) -> str:
-    return digest({name: (tuple(t.shape), t.dtype, content(t)) for name, t in flat.items()}).hex()
+        now = {name: numerics.get(name) for name in self.numerics}
+        settings = [f"{name} {then}, not {now[name]}" for name, then in self.numerics.items() if now[name] != then]
+        if settings:
+            return f"other settings ({'; '.join(settings)})"
+        return f"other weights or adapters ({changed[0]})"

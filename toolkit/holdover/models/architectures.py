@@ -114,8 +114,8 @@ def build(
     """A pipeline without encoders, and the arguments of a call that gives it embeddings and returns latents."""
     spec = ARCHITECTURES[name]
     pipeline_class = getattr(diffusers, spec.pipeline)
-    part_names = pipeline_class._get_signature_keys(pipeline_class)[0]
-    parts: dict[str, object] = dict.fromkeys(part_names)
+    parameters = inspect.signature(pipeline_class).parameters.values()
+    parts: dict[str, object] = {each.name: None for each in parameters if each.default is each.empty}
     parts.update(_random_models(spec, device, dtype, narrow))
     parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler()
     pipe = pipeline_class(**parts)
@@ -169,14 +169,15 @@ def _count_first_pass(
 def shares(pipe: diffusers.DiffusionPipeline, call: dict[str, Any]) -> Shares:
     """What the exact caches can remove from a call's first denoiser pass. It works on the meta device."""
     denoiser = getattr(pipe, "transformer", None) or pipe.unet
+    parts = dict(denoiser.named_modules())
     counter = _count_first_pass(pipe, denoiser, call)
     flops = {}
     for path, by_operator in counter.get_flop_counts().items():
         module_name = path.partition(".")[2]  # the counter puts the denoiser's class first
         flops[module_name] = sum(by_operator.values())
 
-    projections = projection_modules(denoiser)
-    text_flops = sum(flops.get(name, 0) for name in text_modules(denoiser))
+    projections = projection_modules(parts)
+    text_flops = sum(flops.get(name, 0) for name in text_modules(parts))
     projection_flops = sum(flops.get(name, 0) for name in projections)
     projection_bytes = sum(map(weight_bytes, projections.values()))
     total_flops = counter.get_total_flops()

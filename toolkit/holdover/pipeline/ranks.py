@@ -1,28 +1,34 @@
 """Agreeing among the ranks that compute one denoiser together."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from holdover.pipeline.hooks import unwrap
+from holdover.pipeline import private
+
+Group = dist.ProcessGroup
 
 
-def parallel_groups(denoisers: Iterable[nn.Module]) -> list[Any]:
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def parallel_groups(denoisers: Iterable[nn.Module]) -> list[Group]:
     """The process groups of a tensor-parallel, context-parallel or sharded denoiser. Data-parallel copies have none."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return []
-    meshes: dict[int, Any] = {}
-    for denoiser in map(unwrap, denoisers):
-        context = getattr(getattr(denoiser, "_parallel_config", None), "context_parallel_config", None)
-        found = [getattr(weight, "device_mesh", None) for weight in denoiser.parameters()]
-        meshes |= {id(mesh): mesh for mesh in [getattr(context, "_flattened_mesh", None), *found] if mesh is not None}
-    return list(dict.fromkeys(group for mesh in meshes.values() for group in mesh.get_all_groups()))
+    meshes = []
+    for denoiser in map(private.unwrap, denoisers):
+        if not private.missing(private.Feature.RANKS):
+            meshes.append(private.context_parallel_mesh(denoiser))
+        meshes += [getattr(weight, "device_mesh", None) for weight in denoiser.parameters()]
+    distinct = {id(mesh): mesh for mesh in meshes if mesh is not None}
+    return list(dict.fromkeys(group for mesh in distinct.values() for group in mesh.get_all_groups()))
 
 
-def anyone(wants: bool, groups: Sequence[Any], device: torch.device) -> bool:
+def any_rank(wants: bool, groups: Sequence[Group], device: torch.device) -> bool:
     """Whether any rank wants to compute. If one does, all must, or it would wait for ever in a collective."""
     if not groups:
         return wants

@@ -1,8 +1,9 @@
 """All per-model knowledge: which modules see only the prompt, and which see only the timestep."""
 
 import fnmatch
+import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -33,36 +34,41 @@ CARRIERS = r"condition_embedder\.act_fn|.*norm\w*\.silu"
 # No cached module reads what these return.
 CHAIN_ENDS = (".to_v", ".norm_k")
 
-
-def targets(denoiser: nn.Module) -> Targets:
-    return next((TABLE[cls.__name__] for cls in type(denoiser).__mro__ if cls.__name__ in TABLE), Targets())
+Parts = dict[str, nn.Module]  # a denoiser, under the name "", and every module in it
 
 
-def _outermost(denoiser: nn.Module, wanted: Callable[[str], object]) -> dict[str, nn.Module]:
-    found: dict[str, nn.Module] = {}
-    inside = "."
-    for name, module in denoiser.named_modules():
-        if name and not name.startswith(inside) and wanted(name):
-            found[name], inside = module, f"{name}."
+def _targets(parts: Parts) -> Targets:
+    names = [kind.__name__ for kind in type(parts[""]).__mro__]
+    return next((TABLE[name] for name in names if name in TABLE), Targets())
+
+
+def matching(parts: Parts, pattern: str, globs: Sequence[str] = ()) -> Parts:
+    """The outermost modules whose names match a regular expression or a glob."""
+    patterns = [each for each in [pattern, *map(fnmatch.translate, globs)] if each]
+    if not patterns:
+        return {}
+    return {name: parts[name] for name in _outermost(tuple(parts), "|".join(patterns))}
+
+
+@functools.lru_cache(64)
+def _outermost(names: tuple[str, ...], pattern: str) -> list[str]:
+    found: list[str] = []
+    for name in filter(re.compile(pattern).fullmatch, names):
+        is_inside = bool(found) and name.startswith(f"{found[-1]}.")
+        if name and not is_inside:
+            found.append(name)
     return found
 
 
-def matching(denoiser: nn.Module, pattern: str, globs: Sequence[str] = ()) -> dict[str, nn.Module]:
-    patterns = list(filter(None, [pattern, *map(fnmatch.translate, globs)]))
-    return _outermost(denoiser, re.compile("|".join(patterns)).fullmatch) if patterns else {}
-
-
-def text_modules(denoiser: nn.Module) -> dict[str, nn.Module]:
+def text_modules(parts: Parts) -> Parts:
     """The text projection and K/V modules. Some models use `attn2` for self-attention, and those are left out."""
-    return {
-        name: module
-        for name, module in matching(denoiser, targets(denoiser).text).items()
-        if getattr(denoiser.get_submodule(name.rpartition(".")[0]), "is_cross_attention", True)
-    }
+    found = matching(parts, _targets(parts).text)
+    owners = {name: parts[name.rpartition(".")[0]] for name in found}
+    return {name: module for name, module in found.items() if vars(owners[name]).get("is_cross_attention", True)}
 
 
-def projection_modules(denoiser: nn.Module, globs: Sequence[str] = ()) -> dict[str, nn.Module]:
-    return matching(denoiser, targets(denoiser).projections, globs)
+def projection_modules(parts: Parts, globs: Sequence[str] = ()) -> Parts:
+    return matching(parts, _targets(parts).projections, globs)
 
 
 def weight_bytes(module: nn.Module) -> int:

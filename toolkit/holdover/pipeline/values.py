@@ -9,23 +9,26 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from holdover.pipeline.private import pytree
 
 # Plain records of tensors that models return and that pytree does not open.
 _RECORDS = ("diffusers.models.", "transformers.cache_utils")
 
 
-def _map(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map(value: Any, change: Callable[[object], object]) -> Any:
     """Apply `change` to each leaf once, so that shared leaves stay shared."""
-    done: dict[int, Any] = {}
+    done: dict[int, object] = {}
 
-    def visit(leaf: Any) -> Any:
-        if id(leaf) not in done:
-            if type(leaf).__module__.startswith(_RECORDS):
-                done[id(leaf)] = record = copy.copy(leaf)
-                vars(record).update(pytree.tree_map(visit, vars(leaf)))
-            else:
-                done[id(leaf)] = change(leaf)
+    def visit(leaf: object) -> object:
+        if id(leaf) in done:
+            return done[id(leaf)]
+        if type(leaf).__module__.startswith(_RECORDS):
+            record = copy.copy(leaf)
+            done[id(leaf)] = record  # before its fields, which may lead back to it
+            vars(record).update(pytree.tree_map(visit, vars(leaf)))
+        else:
+            done[id(leaf)] = change(leaf)
         return done[id(leaf)]
 
     return pytree.tree_map(visit, value)
@@ -39,30 +42,35 @@ def clone(value: Any, device: torch.device | None = None) -> Any:
         return (clone(value[0], device),)
     if isinstance(value, np.ndarray | Image.Image):
         return value.copy()
-    return _map(
-        value, lambda leaf: clone(leaf, device) if isinstance(leaf, Tensor | np.ndarray | Image.Image) else leaf
-    )
+
+    def clone_leaf(leaf: object) -> object:
+        return clone(leaf, device) if isinstance(leaf, Tensor | np.ndarray | Image.Image) else leaf
+
+    return _map(value, clone_leaf)
 
 
-def leaves(*values: Any) -> list[Any]:
+def leaves(*values: object) -> list[object]:
     """As `pytree.tree_leaves`, but quick for the flat argument lists that most calls have."""
-    found: list[Any] = []
+    found: list[object] = []
     for value in values:
-        found += [value] if value is None or isinstance(value, Tensor | bool) else pytree.tree_leaves(value)
+        if value is None or isinstance(value, Tensor | bool):
+            found.append(value)
+        else:
+            found += pytree.tree_leaves(value)
     return found
 
 
-def tensors(*values: Any) -> list[Tensor]:
+def tensors(*values: object) -> list[Tensor]:
     return [leaf for leaf in leaves(*values) if isinstance(leaf, Tensor)]
 
 
-def nbytes(value: Any) -> int:
+def nbytes(value: object) -> int:
     """The memory that `value` keeps alive: whole storages, each counted once."""
     if isinstance(value, Tensor):
         return value.untyped_storage().nbytes()
-    held: dict[Any, int] = {}
+    held: dict[object, int] = {}
 
-    def count(leaf: Any) -> Any:
+    def count(leaf: object) -> object:
         if isinstance(leaf, Tensor):
             held[leaf.untyped_storage()] = nbytes(leaf)
         elif isinstance(leaf, np.ndarray):

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from holdover.plots.drawing import BLUE, GREY, INK, ORANGE, figure_of, legend, new_axes, style
-from holdover.steps.policy import VelocitySkip
+from holdover.steps.velocity import VelocitySkip
 from holdover.study.trial import Trial
 
 
@@ -18,7 +18,7 @@ def _gaps(cosines: Iterable[float]) -> np.ndarray:
 
 
 def _draw_thresholds(axes: Axes, trial: Trial) -> None:
-    policy = trial.setting.config.steps if trial.setting else None
+    policy = trial.candidate.config.steps if trial.candidate else None
     if not isinstance(policy, VelocitySkip):
         return
     for tier, gap in enumerate(_gaps(policy.thresholds)):
@@ -43,15 +43,15 @@ def cosine_trace(trial: Trial, sample: int = 0, axes: Axes | None = None) -> Fig
     start = 0  # a call's trajectories are laid end to end
     compared: dict[int, float] = {}
     for index, trajectory in enumerate(result.reference.trajectories):
-        steps = start + np.arange(1, trajectory["steps"])
+        steps = start + np.arange(1, trajectory.steps)
         label = "Uncached neighbours" if index == 0 else None
-        axes.plot(steps, _gaps(trajectory["cosines"]), color=GREY, label=label)
+        axes.plot(steps, _gaps(trajectory.cosines), color=GREY, label=label)
         if index > 0:
             axes.axvline(start - 0.5, color=INK, linewidth=0.6, alpha=0.5)
-        if index < len(result.cosines):
-            for step, cosine in result.cosines[index].items():
+        if index < len(result.record.cosines):
+            for step, cosine in result.record.cosines[index].items():
                 compared[start + int(step)] = cosine
-        start += trajectory["steps"]
+        start += trajectory.steps
     if compared:
         axes.scatter(list(compared), _gaps(compared.values()), s=14, c=ORANGE, marker="s", label="Compared", zorder=3)
     _draw_thresholds(axes, trial)

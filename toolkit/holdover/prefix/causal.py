@@ -11,15 +11,20 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from holdover.exact.keys import Unkeyable, content
+from holdover.pipeline.hooks import Args, Forward, Kwargs
+from holdover.pipeline.parts import named_arguments
+from holdover.pipeline.private import children
 from holdover.prefix.chain import Media
 
+Decoder = Any  # transformers' decoders share their attributes, but no class
 _SEQUENCES = ("input_ids", "inputs_embeds", "position_ids", "attention_mask")
 
 
-def find_decoder(encoder: nn.Module) -> Any:
+def find_decoder(encoder: nn.Module) -> Decoder:
     """The stack of causal layers in a text encoder. Raises `Unkeyable` if it cannot resume after a prefix."""
-    decoder: Any = next((m for m in encoder.modules() if {"embed_tokens", "layers"} <= m._modules.keys()), None)
-    causal = [] if decoder is None else [m.is_causal for m in decoder.modules() if hasattr(m, "is_causal")]
+    stacks = (part for part in encoder.modules() if {"embed_tokens", "layers"} <= children(part).keys())
+    decoder: Decoder = next(stacks, nn.Module())
+    causal = [part.is_causal for part in decoder.modules() if hasattr(part, "is_causal")]
     if not causal or not all(causal) or not getattr(decoder.config, "is_causal", True):
         raise Unkeyable("it is not a causal language model, so later tokens may change the prefix's states")
     config = decoder.config
@@ -38,12 +43,11 @@ def cache_argument(decoder: nn.Module) -> str:
     return "cache" if "cache" in inspect.signature(type(decoder).forward).parameters else "past_key_values"
 
 
-def named_inputs(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_inputs(decoder: Decoder, args: Args, kwargs: Kwargs) -> Kwargs:
     """The call's arguments by name. Raises `Unkeyable` if it cannot be resumed part-way."""
-    names = list(inspect.signature(type(decoder).forward).parameters)[1:]
-    inputs = {name: value for name, value in [*zip(names, args, strict=False), *kwargs.items()] if value is not None}
+    inputs = {name: value for name, value in named_arguments(decoder, args, kwargs).items() if value is not None}
     for name, value in inputs.items():
-        if not (isinstance(value, Tensor) if name in _SEQUENCES else isinstance(value, bool)):
+        if not isinstance(value, Tensor if name in _SEQUENCES else bool):
             raise Unkeyable(f"it cannot resume after a prefix when it is given {name}")
     if inputs.get("output_attentions", decoder.config.output_attentions) or inputs.get("is_causal") is False:
         raise Unkeyable("the call asks for attention maps or for bidirectional attention")
@@ -55,23 +59,39 @@ def named_inputs(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, A
     return inputs
 
 
-def tokens_and_media(decoder: Any, inputs: dict[str, Any], ids: Tensor, row: int) -> tuple[list[Any], list[Media]]:
-    """One prompt without its padding. Media are the runs of embeddings that are not those of their tokens."""
+def tokens_and_media(decoder: Decoder, inputs: Kwargs, ids: Tensor, row: int) -> tuple[list[object], list[Media]]:
+    """One prompt without its padding. A token that is not at its usual position comes with the one it has."""
     length = int(inputs["attention_mask"][row].sum()) if "attention_mask" in inputs else ids.shape[1]
-    tokens, media = ids[row, :length].tolist(), []
-    if (positions := inputs.get("position_ids")) is not None:
-        given = positions[..., min(row, positions.shape[-2] - 1), :length].reshape(-1, length).T.tolist()
-        tokens = [
-            token if set(at) == {i} else (token, at) for i, (token, at) in enumerate(zip(tokens, given, strict=True))
-        ]
+    tokens: list[object] = list(ids[row, :length].tolist())
+    if "position_ids" in inputs:
+        positions = inputs["position_ids"]
+        own = positions[..., min(row, positions.shape[-2] - 1), :length]
+        for index, given in enumerate(own.reshape(-1, length).T.tolist()):
+            if set(given) != {index}:
+                tokens[index] = (tokens[index], given)
+    if "inputs_embeds" not in inputs:
+        return tokens, []
+    return tokens, _media(inputs["inputs_embeds"][row, :length], decoder.embed_tokens(ids[row, :length]))
+
+
+def _media(embeds: Tensor, of_tokens: Tensor) -> list[Media]:
+    """The runs of embeddings that are not those of their tokens."""
+    media = []
+    offset = 0
+    for is_foreign, run in itertools.groupby((embeds != of_tokens).any(-1).tolist()):
+        size = len(list(run))
+        if is_foreign:
+            media.append(Media(content(embeds[offset : offset + size]), offset, size))
+        offset += size
+    return media
+
+
+def first_tokens(inputs: Kwargs, count: int) -> Kwargs:
+    """The same call, on the beginning of its prompts."""
+    cut = {name: inputs[name][..., :count] for name in _SEQUENCES if name in inputs}
     if "inputs_embeds" in inputs:
-        embeds, offset = inputs["inputs_embeds"][row, :length], 0
-        for foreign, run in itertools.groupby((embeds != decoder.embed_tokens(ids[row, :length])).any(-1).tolist()):
-            size = len(list(run))
-            if foreign:
-                media.append(Media(content(embeds[offset : offset + size]), offset, size))
-            offset += size
-    return tokens, media
+        cut["inputs_embeds"] = inputs["inputs_embeds"][:, :count]
+    return inputs | cut
 
 
 class _ResumedLayer(DynamicLayer):
@@ -79,7 +99,8 @@ class _ResumedLayer(DynamicLayer):
 
     def __init__(self, length: int, fetch: Callable[[], Tensor]) -> None:
         super().__init__()
-        self._length, self._fetch = length, fetch
+        self._length = length
+        self._fetch = fetch
 
     def get_seq_length(self) -> int:
         return super().get_seq_length() if self.is_initialized else self._length
@@ -92,7 +113,7 @@ class _ResumedLayer(DynamicLayer):
 
 
 def resume(
-    decoder: Any, forward: Callable[..., Any], inputs: dict[str, Any], start: int, fetch: Callable[[int], Tensor]
+    decoder: Decoder, forward: Forward, inputs: Kwargs, start: int, fetch: Callable[[int], Tensor]
 ) -> tuple[Any, list[list[Tensor]]]:
     """Compute the tokens from `start` on. `fetch(i)` gives the prefix's K and V at layer i, then its hidden states.
 
@@ -110,5 +131,9 @@ def resume(
     states = [[layer.keys, layer.values] for layer in cache.layers]
     plain = DynamicCache(map(tuple, states)) if inputs.get("use_cache", decoder.config.use_cache) else None
     fields = {field: plain if value is cache else value for field, value in output.items()}
-    output = type(output)(**{**fields, "last_hidden_state": hidden[0], "hidden_states": tuple(hidden[1:]) or None})
-    return output if inputs.get("return_dict", True) else output.to_tuple(), [*states, hidden]
+    fields["last_hidden_state"] = hidden[0]
+    fields["hidden_states"] = tuple(hidden[1:]) or None
+    whole = type(output)(**fields)
+    if not inputs.get("return_dict", True):
+        whole = whole.to_tuple()
+    return whole, [*states, hidden]

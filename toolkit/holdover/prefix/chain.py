@@ -24,24 +24,28 @@ class BlockChain:
         if block_size < 1:
             raise ValueError(f"block_size must be at least 1, got {block_size}.")
         self.block_size = block_size
-        self.keys: list[bytes] = []
+        self._keys: list[bytes] = []
         self._root = digest(model, block_size)
         self._pending: list[object] = []
         self._media: list[Media] = []
 
     def extend(self, tokens: Sequence[object], media: Iterable[Media] = ()) -> list[bytes]:
         """Append tokens, hash only the blocks that they complete, and return all keys. Offsets count from token 0."""
-        size, media = self.block_size, list(media)
-        if any(item.offset < len(self.keys) * size for item in media):
+        size = self.block_size
+        media = list(media)
+        if any(item.offset < len(self._keys) * size for item in media):
             raise ValueError("A media item starts in a block that is already hashed. Pass it with its first token.")
         self._media = sorted([*self._media, *media], key=lambda item: item.offset)
         self._pending += tokens
         full = len(self._pending) // size * size
         for at in range(0, full, size):
-            start = len(self.keys) * size
-            overlapping = [m for m in self._media if m.offset < start + size and start < m.offset + m.length]
-            self.keys.append(
-                digest(self.keys[-1] if self.keys else self._root, self._pending[at : at + size], overlapping)
-            )
+            start = len(self._keys) * size
+            overlapping = [item for item in self._media if item.offset - size < start < item.offset + item.length]
+            previous = self._keys[-1] if self._keys else self._root
+            self._keys.append(digest(previous, self._pending[at : at + size], overlapping))
         del self._pending[:full]
         return self.keys
+
+    @property
+    def keys(self) -> list[bytes]:
+        return list(self._keys)

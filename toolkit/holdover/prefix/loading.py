@@ -1,6 +1,5 @@
 """Loading layer by layer, while the layers that have arrived compute."""
 
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -52,7 +51,8 @@ class LayerLoad:
 
     def _load(self, load: Callable[[int], Any], layer: int) -> Any:
         self.times[layer].started = self._now()
-        with torch.no_grad(), nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+        on_stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        with torch.no_grad(), on_stream:
             value = load(layer)
             if self._stream is not None:
                 self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
@@ -66,8 +66,10 @@ class LayerLoad:
 
     def wait(self, layer: int, timeout: float | None = None) -> Any:
         """The layer's value. Raises `TimeoutError` after `timeout` seconds, or `LoadError`."""
-        future, times = self._future(layer), self.times[layer]
-        times.needed = self._now() if times.needed is None else times.needed
+        future = self._future(layer)
+        times = self.times[layer]
+        if times.needed is None:
+            times.needed = self._now()
         try:
             error = future.exception(timeout)
         except CancelledError:
@@ -76,7 +78,8 @@ class LayerLoad:
             raise TimeoutError(f"layer {layer} did not load within {timeout:g} s") from None
         if error is not None:
             raise LoadError(f"layer {layer} failed to load: {error}") from error
-        times.received = self._now() if times.received is None else times.received
+        if times.received is None:
+            times.received = self._now()
         if self._stream is not None:
             for tensor in tensors(future.result()):
                 if tensor.is_cuda:  # allocated on the side stream, which could otherwise reuse it too early
@@ -85,8 +88,11 @@ class LayerLoad:
 
     def wait_all(self, timeout: float | None = None) -> list[Any]:
         """Every layer's value, within one `timeout` for them all."""
-        end = None if timeout is None else self._now() + timeout
-        return [self.wait(i, None if end is None else max(0.0, end - self._now())) for i in range(len(self._futures))]
+        layers = range(len(self._futures))
+        if timeout is None:
+            return [self.wait(layer) for layer in layers]
+        end = self._now() + timeout
+        return [self.wait(layer, max(0.0, end - self._now())) for layer in layers]
 
     def when_done(self, callback: Callable[[LoadError | None], object], layer: int | None = None) -> None:
         """Call `callback(error)` once a layer, or by default every layer, has arrived or failed.
@@ -94,13 +100,13 @@ class LayerLoad:
         It runs at once if that has happened, and never under a lock. What it raises goes to `callback_errors`.
         """
         watched = self._futures if layer is None else [self._future(layer)]
-        last = watched[-1] if watched else Future()
-        last.add_done_callback(functools.partial(self._notify, callback, watched))
-        if not watched:
-            last.set_result(None)
+        if watched:
+            watched[-1].add_done_callback(lambda _: self._notify(callback, watched))
+        else:
+            self._notify(callback, watched)
 
-    def _notify(self, callback: Callable[[LoadError | None], object], watched: list[Future[Any]], _: Any) -> None:
-        causes = ("cancelled" if f.cancelled() or not f.done() else f.exception() for f in watched)
+    def _notify(self, callback: Callable[[LoadError | None], object], watched: list[Future[Any]]) -> None:
+        causes = (future.exception() if future.done() and not future.cancelled() else "cancelled" for future in watched)
         cause = next((cause for cause in causes if cause is not None), None)
         try:
             callback(None if cause is None else LoadError(f"the load did not finish: {cause}"))

@@ -1,38 +1,26 @@
 """Running a fitted plan: a few computed steps, joined by fitted linear jumps."""
 
+import math
 from collections import deque
 from itertools import pairwise
-from typing import Annotated, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
-from torch.nn.functional import avg_pool2d
 
-from holdover.steps.policy import Mismatch, Settings, StepPolicy, Trajectory
+from holdover.exact.keys import digest
+from holdover.settings import Settings, is_unset
+from holdover.steps.basis import Basis, Shape
+from holdover.steps.policy import Mismatch, StepPolicy, Trajectory
+from holdover.steps.request import Request
 from holdover.steps.schedule import TOLERANCE, Schedule
+from holdover.steps.terms import Mix, base_of, term
+from holdover.steps.trust import check_trusted
 
-# "stepped" is where the scheduler got to, and a number counts computed steps back from the last.
-Term = Annotated[str, Field(pattern=r"^(stepped|first|latent0|(velocity|guidance|clean)[012])(\.blur|\.mean)?$")]
-Mix = dict[Term, float]
-_FILTERED = ("latent0", "velocity0", "velocity1", "guidance0", "clean0")
-
-
-def _blur(x: Tensor) -> Tensor:
-    return avg_pool2d(x.flatten(0, -3), 3, stride=1, padding=1, count_include_pad=False).view(x.shape)
-
-
-def term(name: str, plain: dict[str, Tensor]) -> Tensor:
-    """A plain term, its 3x3 blur, or its mean over the third axis from the end (frames, or an image's channels)."""
-    base, _, view = name.partition(".")
-    x = plain[base]
-    return x if not view else _blur(x.float()) if view == "blur" else x.float().mean(-3, keepdim=True).expand(x.shape)
-
-
-def term_names(plain: dict[str, Tensor]) -> list[str]:
-    """Every term that a fit may use. Latents that are packed into a sequence have no neighbours to filter over."""
-    spatial = [name for name in _FILTERED if name in plain and plain[name].ndim >= 4]
-    return [*plain, *(f"{name}.{view}" for name in spatial for view in ("blur", "mean"))]
+# No fit gives more. Version 1 could give far more to a guidance term that was only rounding error.
+_LARGEST_WEIGHT = 1e5
+_LARGEST_GUIDANCE_WEIGHT = 1e12
 
 
 class Plan(Settings):
@@ -48,7 +36,7 @@ class Plan(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.computed[0] != 0 or any(a >= b for a, b in pairwise([*self.computed, self.steps])):
-            raise ValueError(f"computed must rise from 0 and stay below {self.steps}, got {self.computed}")
+            raise ValueError(f"computed must rise from 0 and stay below {self.steps}, got {self.computed!s:.200}")
         if len(self.mixes) != len(self.computed):
             raise ValueError(f"{len(self.computed)} computed steps need as many mixes, got {len(self.mixes)}")
         if self.steps > len(self.schedule.timesteps):
@@ -56,41 +44,73 @@ class Plan(Settings):
         for jump, mix in enumerate(self.mixes):
             if not mix or any(int(age) > jump for name in mix for age in name if age.isdigit()):
                 raise ValueError(f"mixes[{jump}] is empty or reaches back before the first step")
+            for name, weight in mix.items():
+                if abs(weight) > (_LARGEST_GUIDANCE_WEIGHT if name.startswith("guidance") else _LARGEST_WEIGHT):
+                    raise ValueError(f"mixes[{jump}] gives {name} a weight of {weight:g}, which no fit does")
         return self
+
+    def uses(self, *prefixes: str) -> bool:
+        return any(name.startswith(prefixes) for mix in self.mixes for name in mix)
 
     @property
     def needs_solver(self) -> bool:
         """Whether any mix takes a result of the scheduler's."""
-        return any(name.startswith(("stepped", "clean")) for mix in self.mixes for name in mix)
+        return self.uses("stepped", "clean")
+
+    @property
+    def is_for_one_frame(self) -> bool:
+        """A version 1 fit on one frame split each weight evenly between a term and its mean, which were the same."""
+        pairs = [
+            (mix["velocity0"], mix["velocity0.mean"])
+            for mix in self.mixes
+            if "velocity0.mean" in mix and "velocity0" in mix
+        ]
+        return bool(pairs) and all(math.isclose(a, b, rel_tol=1e-3) for a, b in pairs)
+
+    def check_shape(self, shape: Shape) -> None:
+        if len(shape) < 3 and any("." in name for mix in self.mixes for name in mix):
+            raise Mismatch("the plan was fitted on latents with rows and columns, and these are packed")
+        if self.is_for_one_frame and shape[-3] > 1:
+            raise Mismatch(f"the plan was fitted on one frame, and this run has {shape[-3]}")
 
 
 class PlannedTrajectory(Trajectory):
     """Holds a fixed number of latents, and reads no value back from the device."""
 
+    rewrites_latents = True  # until it gives way. From then on every step is computed and none is mixed
+    is_fixed = True
+
     def __init__(self, policy: "FittedPlan", plan: Plan) -> None:
         super().__init__(policy, plan.steps)
         self.plan = plan
+        self.basis = policy.basis
         self.needs_solver = plan.needs_solver
-        self.abandoned = False  # from then on every step is computed and none is mixed
+        self.needs_conditional = plan.uses("guidance")
         self._jumps = {end: jump for jump, end in enumerate([*plan.computed[1:], plan.steps])}
         self._latents: dict[str, Tensor] = {}
         self._past: deque[dict[str, Tensor]] = deque(maxlen=3)
 
+    def _remember(self, latent: Tensor, clean: Tensor | None, conditional: Tensor | None) -> None:
+        # Models that also predict a variance put it after the velocity's channels.
+        channels = latent.shape[1]
+        now = {"velocity": self.velocities[-1][:, :channels]}
+        if clean is not None:
+            now["clean"] = clean.clone()
+        if conditional is not None:
+            now["guidance"] = now["velocity"].float() - conditional[:, :channels]
+        self._past.appendleft(now)
+        self._latents["latent0"] = latent.clone()
+        self._latents.setdefault("first", self._latents["latent0"])
+
     def next_latent(
         self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
     ) -> Tensor:
-        if self.abandoned:
+        if not self.rewrites_latents:
             return stepped
+        if self.step == 1:
+            self.plan.check_shape(tuple(latent.shape[1:]))  # a hand-written loop shows it only now
         if self.step - 1 in self.plan.computed:
-            # Models that also predict a variance put it after the velocity's channels.
-            now = {"velocity": self.velocities[-1][:, : latent.shape[1]]}
-            if clean is not None:
-                now["clean"] = clean.clone()
-            if conditional is not None:
-                now["guidance"] = now["velocity"].float() - conditional[:, : latent.shape[1]]
-            self._past.appendleft(now)
-            self._latents["latent0"] = latent.clone()
-            self._latents.setdefault("first", self._latents["latent0"])
+            self._remember(latent, clean, conditional)
         if self.step not in self._jumps:
             return stepped
         terms = {f"{name}{age}": value for age, past in enumerate(self._past) for name, value in past.items()}
@@ -98,13 +118,30 @@ class PlannedTrajectory(Trajectory):
 
     def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
         mix = self.plan.mixes[index]
-        if missing := {name.partition(".")[0] for name in mix} - terms.keys():
+        if missing := set(map(base_of, mix)) - terms.keys():
             argument = "clean" if min(missing).startswith("clean") else "conditional"
             raise Mismatch(f"The plan mixes in {min(missing)}, so next_latent() needs its `{argument}` argument.")
         total = torch.zeros_like(terms["stepped"], dtype=torch.float32)
         for name, weight in mix.items():
             total.add_(term(name, terms), alpha=weight)
         return total.to(terms["stepped"].dtype)
+
+    def give_way(self) -> None:
+        self.rewrites_latents = False
+
+    def deviations(self) -> list[str]:
+        found: list[str] = []
+        if not self.rewrites_latents:
+            return found
+        if self.step < self.steps:
+            found.append(f"The run stopped after {self.step} of the plan's {self.steps} steps.")
+        if extra := [step for step in self.forced if step not in self.plan.computed and step < self.step]:
+            found.append(f"The denoiser's inputs changed at step {extra[0]}, which the plan did not foresee.")
+        return found
+
+
+def checksum_of(plans: tuple[Plan, ...]) -> str:
+    return digest([(plan.steps, plan.computed, plan.later, plan.mixes) for plan in plans]).hex()[:16]
 
 
 class FittedPlan(StepPolicy):
@@ -114,35 +151,57 @@ class FittedPlan(StepPolicy):
     """
 
     history: ClassVar[int] = 1
+    basis: Basis | None = Field(None, exclude_if=is_unset)
+    """The model and the requests that it was fitted on."""
+    checksum: str = Field("", exclude_if=is_unset)
+    """Of the steps and weights as they were fitted."""
     plans: tuple[Plan, ...] = Field(min_length=1)
     fitted_on: tuple[str, ...] = ()
-    """Digests of the calibration calls, which a study then never scores the plan on."""
+    """Digests of the calibration calls and samples, which a study then never scores the plan on."""
 
-    def start(self, steps: int, schedule: Schedule | None = None, later: bool = False) -> PlannedTrajectory:
-        """A hand-written loop may leave out `schedule`, and then answers for using the right one."""
+    @model_validator(mode="after")
+    def _check_unedited(self) -> Self:
+        if self.checksum and self.checksum != checksum_of(self.plans):
+            raise ValueError(
+                "the plan's steps or weights were changed after it was fitted. "
+                'To run it all the same, delete its "checksum", and score it again'
+            )
+        return self
 
+    def _nearest(self, steps: int, request: Request | None) -> Plan:
         def gap(plan: Plan) -> tuple[float, str]:
-            if schedule is not None:
-                return plan.schedule.compare(schedule)
+            if request is not None:
+                return plan.schedule.compare(request.schedule)
             return abs(plan.steps - steps), f"{steps} steps, not {plan.steps}"
 
+        later = request is not None and request.later
         plan = min(self.plans, key=lambda plan: (gap(plan)[0], plan.later != later, abs(plan.steps - steps)))
         distance, difference = gap(plan)
         if distance > TOLERANCE:
             raise Mismatch(f"the plan was fitted on another schedule (this run has {difference})")
+        return plan
+
+    def start(self, steps: int, request: Request | None = None) -> PlannedTrajectory:
+        if request is not None and self.basis is not None:
+            check_trusted(self.basis, request.basis)
+        plan = self._nearest(steps, request)
+        if request is not None:
+            plan.check_shape(request.shape)
         return PlannedTrajectory(self, plan)
 
     @property
     def counts(self) -> tuple[int, int]:
         """The steps computed in a call's first trajectory on a schedule, and in each later one."""
-        first, later = ([len(plan.computed) for plan in self.plans if plan.later == side] for side in (False, True))
+        first = [len(plan.computed) for plan in self.plans if not plan.later]
+        later = [len(plan.computed) for plan in self.plans if plan.later]
         return max(first or later), max(later or first)
 
     def computes(self, run: Trajectory) -> bool:
         assert isinstance(run, PlannedTrajectory)
-        return run.abandoned or run.step in run.plan.computed
+        return not run.rewrites_latents or run.step in run.plan.computed
 
     def __str__(self) -> str:
         sizes = dict.fromkeys(f"{len(plan.computed)} of {plan.steps}" for plan in self.plans if not plan.later)
         first, later = self.counts
-        return f"FittedPlan({', '.join(sizes)} steps{f', then {later}' if later != first else ''})"
+        then = f", then {later}" if later != first else ""
+        return f"FittedPlan({', '.join(sizes)} steps{then})"

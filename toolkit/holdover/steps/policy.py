@@ -1,23 +1,25 @@
 """Step policies: which denoising steps are computed, and what stands in for the others."""
 
-import uuid
+import numbers
 from collections import deque
 from collections.abc import Callable
-from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
+from pydantic import model_serializer
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from holdover.pipeline.values import clone, tensors
+from holdover.settings import Settings
+from holdover.steps.basis import Basis
+from holdover.steps.request import Request
+
+Velocity = Any  # a tensor, or several streams in any structure
 
 
-class Settings(BaseModel):
-    """Frozen, and strict about what a person might mistype."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+class Mismatch(ValueError):
+    """The policy was made for another schedule, model or kind of request."""
 
 
 def cosines(a: Tensor, b: Tensor) -> Tensor:
@@ -25,8 +27,26 @@ def cosines(a: Tensor, b: Tensor) -> Tensor:
     return torch.cosine_similarity(a.reshape(len(a), -1).float(), b.reshape(len(b), -1).float(), dim=1)
 
 
+def _is_yes_or_no(answer: object) -> bool:
+    if isinstance(answer, Tensor):
+        return answer.numel() == 1 and not answer.is_floating_point()
+    if isinstance(answer, np.ndarray | np.generic):
+        return answer.size == 1 and answer.dtype.kind in "biu"
+    return isinstance(answer, numbers.Integral)
+
+
+def _shapes(velocity: Velocity) -> list[tuple[int, ...]]:
+    return [tuple(stream.shape) for stream in tensors(velocity)]
+
+
 class Trajectory:
     """One pass from noise to an image, chunk or stage, as a policy sees it."""
+
+    needs_solver = True  # whether `next_latent` reads what the solver made of a step
+    needs_conditional = False  # whether it reads the velocity before guidance
+    rewrites_latents = False  # whether it would undo an edit of the latents
+    is_fixed = False  # whether its decisions are made in advance, and so are the same on every rank
+    basis: Basis | None = None  # what its policy was fitted on
 
     def __init__(self, policy: "StepPolicy", steps: int) -> None:
         self.policy = policy
@@ -34,10 +54,9 @@ class Trajectory:
         self.step = 0
         self.computed: list[int] = []
         self.forced: list[int] = []  # steps that no earlier output could have served
-        self.velocities: deque[Any] = deque(maxlen=policy.history)  # of the latest computed steps, oldest first
+        self.velocities: deque[Velocity] = deque(maxlen=policy.history)  # of the latest computed steps, oldest first
         self.cosines: dict[int, float] = {}
         self.state: dict[str, Any] = {}  # the policy's own
-        self.needs_solver = True  # whether `next_latent` reads what the solver made of a step
         self._decision: bool | None = None
 
     @property
@@ -52,10 +71,18 @@ class Trajectory:
         self.cosines[self.step] = float(each.min() if batch == "min" else each.mean())
         return self.cosines[self.step]
 
+    def _ask_policy(self) -> bool:
+        if not 0 < self.step < self.steps:
+            return True
+        answer = self.policy.computes(self)
+        if not _is_yes_or_no(answer):
+            raise TypeError(f"{type(self.policy).__name__}.computes must return True or False, got {answer!r:.80}.")
+        return bool(answer)
+
     def computes(self) -> bool:
         """Whether the current step is computed. The policy is asked once a step."""
         if self._decision is None:
-            self._decision = not 0 < self.step < self.steps or bool(self.policy.computes(self))
+            self._decision = self._ask_policy()
         return self._decision
 
     def force(self) -> None:
@@ -65,18 +92,28 @@ class Trajectory:
         if self.step not in self.forced:
             self.forced.append(self.step)
 
-    def advance(self, velocity: Any) -> Any:
+    def _predict(self, reused: Velocity) -> Velocity:
+        predicted = self.policy.predict(self)
+        if predicted is None:
+            return reused
+        if isinstance(predicted, Tensor) != isinstance(reused, Tensor) or _shapes(predicted) != _shapes(reused):
+            got = f"a {type(predicted).__name__} with shapes {_shapes(predicted)}"
+            name = type(self.policy).__name__
+            raise TypeError(f"{name}.predict must return None or a velocity with shapes {_shapes(reused)}, got {got}.")
+        return predicted
+
+    def advance(self, velocity: Velocity) -> Velocity:
         """Finish the current step, given its computed or reused velocity. Returns the velocity to step with."""
         if self.computes():
             self.computed.append(self.step)
             self.velocities.append(clone(velocity))
-        elif (predicted := self.policy.predict(self)) is not None:
-            velocity = predicted
+        else:
+            velocity = self._predict(velocity)
         self.step += 1
         self._decision = None
         return velocity
 
-    def velocity(self, compute: Callable[[], Any]) -> Any:
+    def velocity(self, compute: Callable[[], Velocity]) -> Velocity:
         """One step of a hand-written loop: `compute()`, or its stand-in. It may return several streams."""
         return self.advance(compute() if self.computes() else clone(self.velocities[-1]))
 
@@ -89,20 +126,26 @@ class Trajectory:
         """
         return stepped
 
+    def give_way(self) -> None:
+        """Something else has edited the latents, so stop rewriting them."""
+
+    def deviations(self) -> list[str]:
+        """At the end: how the run was not the one that the policy expected."""
+        return []
+
 
 class StepPolicy(Settings):
     """Subclass this, declare settings as fields, and override `computes`. Configs name a policy by its class."""
 
     history: ClassVar[int] = 2  # computed velocities that a trajectory keeps
     kinds: ClassVar[dict[str, type["StepPolicy"]]] = {}
-    definition: ClassVar[str]  # tells apart two definitions under one name, as when a cell is run again
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         known = StepPolicy.kinds.get(cls.__name__)
-        if known is not None and known.__module__.startswith("holdover.") and known.__module__ != cls.__module__:
+        if known is not None and is_built_in(known) and known.__module__ != cls.__module__:
             raise TypeError(f"{cls.__name__} is a built-in policy. Give yours another name.")
-        StepPolicy.kinds[cls.__name__], cls.definition = cls, uuid.uuid4().hex
+        StepPolicy.kinds[cls.__name__] = cls
 
     @model_serializer(mode="wrap")
     def _with_kind(self, fields: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -112,84 +155,26 @@ class StepPolicy(Settings):
         """Whether to compute step `run.step`. Step 0 is always computed, without asking."""
         raise NotImplementedError(f"{type(self).__name__} must define computes(self, run).")
 
-    def predict(self, run: Trajectory) -> Any:
+    def predict(self, run: Trajectory) -> Velocity:
         """The velocity of a skipped step, or None to reuse the last one."""
         return None
 
-    def start(self, steps: int) -> Trajectory:
-        """Begin a trajectory of `steps` steps. Raises `Mismatch` if the policy was made for another."""
+    def start(self, steps: int, request: Request | None = None) -> Trajectory:
+        """Begin a trajectory of `steps` steps. Raises `Mismatch` if the policy cannot serve it.
+
+        A hand-written loop has no `request`, and answers for using the right model and schedule.
+        """
         return Trajectory(self, steps)
+
+    def why_nothing_is_skipped(self, cosines: list[float]) -> str | None:
+        """For the report, given the cosines that the policy compared."""
+        return None
 
     def __str__(self) -> str:
         changed = self.model_dump(exclude_defaults=True)
-        return f"{changed.pop('kind')}({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
+        kind = changed.pop("kind")
+        return f"{kind}({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
 
 
-class Mismatch(ValueError):
-    """The policy was made for another schedule."""
-
-
-class VelocitySkip(StepPolicy):
-    """DreamZero's rule: when the last two computed velocities point the same way, skip the next few steps.
-
-    The first threshold that their cosine strictly exceeds skips as many steps as its countdown, and the step after
-    those is computed. A threshold of 1 skips nothing.
-    """
-
-    thresholds: tuple[Annotated[float, Field(ge=-1, le=1)], ...] = Field((0.95, 0.93), min_length=1)
-    countdowns: tuple[Annotated[int, Field(ge=1, strict=True)], ...] = (4, 2)
-    extrapolate: bool = False
-    """Continue the line through the last two computed velocities, instead of reusing the last."""
-    compute_last: int = Field(0, ge=0)
-    """Always compute this many steps at the end."""
-    batch: Literal["min", "mean"] = "min"
-    """Whether the least similar sample of a batch decides, or the mean as in DreamZero."""
-
-    @model_validator(mode="after")
-    def _check_tiers(self) -> Self:
-        if len(self.thresholds) != len(self.countdowns):
-            raise ValueError(f"{len(self.thresholds)} thresholds need as many countdowns, got {len(self.countdowns)}")
-        if any(a <= b for a, b in pairwise(self.thresholds)):
-            raise ValueError(f"thresholds must fall from first to last, got {self.thresholds}")
-        return self
-
-    def computes(self, run: Trajectory) -> bool:
-        if len(run.velocities) < 2 or run.step >= run.steps - self.compute_last:
-            return True
-        if countdown := run.state.get("countdown", 0):
-            run.state["countdown"] = countdown - 1
-            return countdown == 1
-        cosine = min(run.cosine(self.batch), 1.0)  # rounding can pass 1
-        for threshold, countdown in zip(self.thresholds, self.countdowns, strict=True):
-            if cosine > threshold:
-                run.state["countdown"] = countdown
-                return False
-        return True
-
-    def predict(self, run: Trajectory) -> Any:
-        if not self.extrapolate:
-            return None
-        before, last = run.computed[-2:]
-        reach = (run.step - last) / (last - before)
-        return pytree.tree_map(lambda a, b: b + reach * (b - a), run.velocities[-2], run.velocities[-1])
-
-
-class FixedMask(StepPolicy):
-    """Compute the steps marked R and skip those marked S, as in `FixedMask(mask="RRRSSSRSSSRSSRRR")`."""
-
-    history: ClassVar[int] = 1
-    mask: str = Field(pattern="^R[RS]*$")
-
-    @classmethod
-    def even(cls, computed: int, steps: int) -> Self:
-        """`computed` evenly spaced steps out of `steps`."""
-        chosen = {i * steps // computed for i in range(computed)}
-        return cls(mask="".join("R" if step in chosen else "S" for step in range(steps)))
-
-    def start(self, steps: int) -> Trajectory:
-        if steps != len(self.mask):
-            raise Mismatch(f"the mask has {len(self.mask)} steps and this run has {steps}")
-        return super().start(steps)
-
-    def computes(self, run: Trajectory) -> bool:
-        return self.mask[run.step] == "R"
+def is_built_in(policy: type[StepPolicy]) -> bool:
+    return policy.__module__.startswith("holdover.")

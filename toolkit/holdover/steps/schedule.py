@@ -3,23 +3,33 @@
 import inspect
 import json
 import math
-from typing import Any
 
 import torch
 from pydantic import Field, JsonValue
 from torch import Tensor
 
-from holdover.steps.policy import Settings
+from holdover.pipeline.private import Scheduler
+from holdover.settings import Settings
 
 # Schedules count as one if no noise level differs by more than this share of the highest. See docs/benchmarks.md.
 TOLERANCE = 0.002
 
 
-def _rounded(values: Any) -> tuple[float, ...]:
+def _rounded(values: object) -> tuple[float, ...]:
     return tuple(float(f"{value:.6g}") for value in torch.as_tensor(values).flatten().tolist())
 
 
-def position(timestep: Any, timesteps: Any) -> int | None:
+def _as_json(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _gap(ours: tuple[float, ...], theirs: tuple[float, ...]) -> float:
+    """The largest difference between two lists of noise levels, as a share of our highest."""
+    highest = max(map(abs, ours), default=0) or 1
+    return max((abs(a - b) / highest for a, b in zip(ours, theirs, strict=False)), default=0.0)
+
+
+def position(timestep: object, timesteps: object) -> int | None:
     """Where `timestep` lies in `timesteps`, if it is a view of them. This reads no value, so it never waits."""
     if not (isinstance(timestep, Tensor) and isinstance(timesteps, Tensor)) or timesteps.ndim != 1:
         return None
@@ -36,7 +46,7 @@ class Schedule(Settings):
     sigmas: tuple[float, ...] = ()
 
     @classmethod
-    def read(cls, scheduler: Any, timestep: Any, options: dict[str, Any]) -> "Schedule":
+    def read(cls, scheduler: Scheduler, timestep: object, options: dict[str, object]) -> "Schedule":
         """The schedule of a trajectory that starts at `timestep`. `options` are call arguments that shape it."""
         timesteps = _rounded(scheduler.timesteps)
         start = position(timestep, scheduler.timesteps)
@@ -48,7 +58,7 @@ class Schedule(Settings):
         sigmas = getattr(scheduler, "sigmas", None)
         names = inspect.signature(type(scheduler).__init__).parameters
         settings = {name: value for name, value in scheduler.config.items() if name in names} | options
-        text = json.dumps(settings, default=lambda v: v.tolist() if hasattr(v, "tolist") else type(v).__name__)
+        text = json.dumps(settings, default=_as_json)
         return cls(
             scheduler=type(scheduler).__name__,
             settings=json.loads(text, parse_constant=str),
@@ -76,10 +86,5 @@ class Schedule(Settings):
             changes.insert(0, f"{len(other.timesteps)} steps, not {len(self.timesteps)}")
         if changes:
             return math.inf, "; ".join(changes)
-        gap = max(
-            abs(a - b) / (scale or 1)
-            for ours, theirs in [(self.timesteps, other.timesteps), (self.sigmas, other.sigmas)]
-            for scale in [max(map(abs, ours), default=1)]
-            for a, b in zip(ours, theirs, strict=False)
-        )
+        gap = max(_gap(self.timesteps, other.timesteps), _gap(self.sigmas, other.sigmas))
         return gap, f"timesteps that differ by up to {gap:.2%}, as with another shift, size or strength"

@@ -2,115 +2,94 @@
 
 import functools
 import inspect
-import weakref
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from holdover.pipeline.hooks import (
-    Forward,
-    Hooks,
-    call_site,
-    callbacks,
-    can_idle,
-    denoisers,
-    idle,
-    prompt_arguments,
-    step_models,
-)
-from holdover.pipeline.ranks import anyone
-from holdover.pipeline.values import clone, leaves, tensors
-from holdover.steps.plan import FittedPlan, PlannedTrajectory
-from holdover.steps.policy import FixedMask, Trajectory
+from holdover.notes import Kind, Note, computed_in_full
+from holdover.pipeline import private
+from holdover.pipeline.hooks import Args, Forward, Hooks, Kwargs, callbacks
+from holdover.pipeline.parts import can_idle, denoisers, idle, named_arguments, other_schedulers, step_models
+from holdover.pipeline.ranks import Group, any_rank, is_distributed
+from holdover.pipeline.values import clone
+from holdover.steps.basis import step_conditions
+from holdover.steps.branches import Branch, Branches, conditional_branch, count_streams
+from holdover.steps.policy import Trajectory
+from holdover.steps.request import CallFacts, Request
 from holdover.steps.schedule import Schedule, position
 
-# Begins a trajectory, given its schedule and whether the call has been on that schedule before.
-Start = Callable[[Schedule, bool], Trajectory | None]
+Start = Callable[[Request], Trajectory | None]  # None computes the trajectory in full
+Observer = Callable[[Tensor], None]
 _SOLVER_OPTIONS = ("eta", "use_clipped_model_output", "s_churn", "s_noise")
-
-
-@dataclass
-class _Branch:
-    """What one guidance branch was given and what it returned."""
-
-    layout: list[Any]
-    prompts: list[tuple[weakref.ref[Any], int]]  # each as a storage and an offset in it
-    output: Any = None
-
-    def continues(self, earlier: "_Branch") -> bool:
-        """A loop over branches calls from one line, and only the prompts show when it adds or drops one.
-
-        A prompt that has been freed since was a temporary, and tells nothing.
-        """
-        return self.layout == earlier.layout and all(
-            then[0]() is None or then == now for then, now in zip(earlier.prompts, self.prompts, strict=True)
-        )
-
-
-def _conditional(output: Any, velocity: Tensor) -> Tensor | None:
-    """One guidance branch: the first call's output or, where the branches are batched, its last rows.
-
-    Which branch it is matters little, since the guided velocity differs from each in the same direction.
-    """
-    found = tensors(output)[:1]
-    if not found or velocity.ndim < 2 or (found[0].ndim, found[0].shape[2:]) != (velocity.ndim, velocity.shape[2:]):
-        return None
-    branch = found[0][-len(velocity) :, : velocity.shape[1]]
-    return branch.to(velocity.device) if branch.shape == velocity.shape else None
 
 
 class Stepper:
     """Follows the denoisers and the scheduler through a call. Without `start` it only counts."""
 
     def __init__(
-        self, pipe: Any, hooks: Hooks, start: Start | None, call: inspect.BoundArguments, groups: list[Any]
+        self, facts: CallFacts, hooks: Hooks, start: Start | None, groups: list[Group], observe: Observer | None = None
     ) -> None:
-        self.masks: list[list[str]] = []
+        pipe = facts.survey.pipe
+        self.masks: list[str] = []
         self.cosines: list[dict[int, float]] = []
-        self.calls: Counter[str] = Counter()
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.steps = 0
-        self.observe: Callable[[Tensor], None] = lambda latent: None
-        self._scheduler, self._start, self._groups = pipe.scheduler, start, groups
-        self._options = {
-            name: call.arguments.get(name) for name in call.signature.parameters.keys() & {"denoising_end"}
-        }
+        self.calls_made = 0
+        self.calls_skipped = 0
+        self._facts = facts
+        self._scheduler = pipe.scheduler
+        self._start = start
+        self._groups = groups
+        self._observe = observe or (lambda latent: None)
         self._signature = inspect.signature(pipe.scheduler.step)
         # A callback should see the latents move, and may hand the rest of the run back to the scheduler.
-        self._may_idle = can_idle(pipe.scheduler) and not callbacks(call)
-        self._lead: Any = None  # what this step's first denoiser call returned, if it was computed
-        self._stepped: Any = None  # what the scheduler last returned
+        self._may_idle = can_idle(pipe.scheduler) and not callbacks(facts.call)
+        self._branches = Branches(by_content=start is not None and facts.survey.has_own_loop)
         self._schedules: list[Schedule] = []
-        self._timesteps: Any = None
-        self._offset: int | None = None
-        self._run: Trajectory | None = None
-        self._new = True
-        self._previous: dict[Any, list[_Branch]] = {}
-        self._current: dict[Any, list[_Branch]] = {}
+        self._timesteps: object = None
+        self._trajectory: Trajectory | None = None
+        self._has_begun = False  # whether the scheduler has stepped on these timesteps
+        self._offset: int | None = None  # of the trajectory's first step among them
+        self._shape: torch.Size | None = None  # of its latent
+        self._first_calls: list[Kwargs] = []  # the denoiser's arguments before it has begun
+        self._lead: object = None  # what this step's first denoiser call returned, if it was computed
+        self._last_result: object = None  # of the scheduler
+        self._hook(pipe, hooks)
+
+    def _hook(self, pipe: private.Pipeline, hooks: Hooks) -> None:
         counted = list(denoisers(pipe).values())
         for module in dict.fromkeys(step_models(pipe).values()):
             hooks.intercept(module, functools.partial(self._denoise, module, module in counted))
         hooks.intercept(pipe.scheduler, self._step, "step")
         hooks.on_copy(pipe.scheduler, lambda: self._give_up("the pipeline steps a copy of its scheduler"))
+        for name, scheduler in other_schedulers(pipe).items():
+            hooks.intercept(scheduler, functools.partial(self._step_other, name), "step")
+        if is_distributed() and (reason := private.missing(private.Feature.RANKS)):
+            self._give_up(reason)
 
     def _give_up(self, reason: str) -> None:
         if self._start is not None:
-            self.notes.append(f"Steps were computed in full because {reason}.")
-        self._start = self._run = None
+            self.notes.append(computed_in_full(Kind.UNFOLLOWED, reason))
+        self._start = None
+        self._trajectory = None
+
+    def _give_up_in_time(self, reason: str) -> None:
+        """For what would leave the result of a skipped step wrong."""
+        run = self._trajectory
+        if run is not None and (len(run.computed) < run.step or not run.computes()):
+            raise RuntimeError(f"Steps cannot be skipped because {reason}. Use Config(steps=None).")
+        self._give_up(reason)
 
     def end_trajectory(self) -> None:
-        run = self._run
-        if isinstance(run, PlannedTrajectory) and not run.abandoned:
-            if run.step < run.steps:
-                self.notes.append(f"The run stopped after {run.step} of the plan's {run.steps} steps.")
-            if extra := [step for step in run.forced if step not in run.plan.computed and step < run.step]:
-                self.notes.append(f"The denoiser's inputs changed at step {extra[0]}, which the plan did not foresee.")
-        self._run, self._new, self._previous, self._current = None, True, {}, {}
+        if self._trajectory is not None:
+            self.notes += [Note(Kind.DEVIATION, text) for text in self._trajectory.deviations()]
+        self._trajectory = None
+        self._has_begun = False
+        self._first_calls = []
         self._lead = None
+        self._branches.clear()
 
     def _follow_scheduler(self) -> None:
         timesteps = getattr(self._scheduler, "timesteps", None)
@@ -118,106 +97,141 @@ class Stepper:
             self.end_trajectory()
             self._timesteps = timesteps
 
-    def _denoise(self, module: nn.Module, counted: bool, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def _must_compute(self, run: Trajectory, branch: Branch, earlier: Branch | None) -> bool:
+        is_wanted = earlier is None or run.computes()
+        groups = [] if run.is_fixed else self._groups
+        must_compute = any_rank(is_wanted, groups, branch.device)  # every rank votes, even one that is sure
+        if must_compute and (earlier is None or not run.computes()):
+            run.force()
+        return must_compute
+
+    def _denoise(self, module: nn.Module, counted: bool, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         self._follow_scheduler()
-        if self._start is None or (self._run is None and not self._new):
-            self.calls["computed"] += counted
+        run = self._trajectory
+        if self._start is None or (run is None and self._has_begun):
+            self.calls_made += counted
             return forward(*args, **kwargs)
-        given = leaves(*args, *kwargs.values())
-        inputs = [leaf for leaf in given if isinstance(leaf, Tensor)]
-        layout = [(x.shape, x.dtype) for x in inputs] + [x for x in given if x is None or isinstance(x, bool | str)]
-        prompts = tensors(*prompt_arguments(module, args, kwargs))
-        branch = _Branch(layout, [(weakref.ref(x.untyped_storage()), int(x.storage_offset())) for x in prompts])
-        site = (id(module), call_site())
-        called = self._current.setdefault(site, [])
-        candidates = self._previous.get(site, [])[len(called) :]
-        earlier = candidates[0] if candidates and branch.continues(candidates[0]) else None
-        called.append(branch)
-        if (run := self._run) is not None:
-            # A plan or mask decides alike on every rank, so it needs no vote.
-            groups = [] if isinstance(run.policy, FittedPlan | FixedMask) else self._groups
-            if not anyone(earlier is None or run.computes(), groups, inputs[0].device) and earlier is not None:
-                self.calls["skipped"] += counted
-                branch.output = earlier.output
-                return clone(earlier.output)
-            if earlier is None or not run.computes():
-                run.force()
-        self.calls["computed"] += counted
+        branch, earlier = self._branches.add(module, args, kwargs)
+        if run is not None and not self._must_compute(run, branch, earlier):
+            assert earlier is not None
+            self.calls_skipped += counted
+            branch.output = earlier.output
+            return clone(earlier.output)
+        self.calls_made += counted
         output = forward(*args, **kwargs)
         branch.output = clone(output)  # the pipeline may edit it, and CUDA graphs overwrite it
         if counted and self._lead is None:
             self._lead = branch.output
+        if counted and not self._has_begun:
+            self._first_calls.append(named_arguments(module, args, kwargs))
+            if count_streams(output) > 1:
+                self._give_up("the denoiser predicts for several streams, and only one of them can be followed")
         return output
 
-    def _begin_trajectory(self, arguments: dict[str, Any]) -> None:
-        self._new = False
-        self.masks.append([])
+    def _begin_trajectory(self, arguments: Kwargs) -> None:
+        self._has_begun = True
+        self.masks.append("")
         self.cosines.append({})
+        first_calls = self._first_calls
+        self._first_calls = []
         if self._start is None:
             return
-        defaults = {name: p.default for name, p in self._signature.parameters.items() if name in _SOLVER_OPTIONS}
-        options = {name: arguments.get(name, default) for name, default in defaults.items()} | self._options
+        parameters = self._signature.parameters
+        options = {
+            name: arguments.get(name, parameters[name].default) for name in parameters if name in _SOLVER_OPTIONS
+        }
+        if "denoising_end" in self._facts.call.signature.parameters:
+            options["denoising_end"] = self._facts.call.arguments.get("denoising_end")
         schedule = Schedule.read(self._scheduler, arguments["timestep"], options)
-        self._offset = position(arguments["timestep"], self._timesteps)
-        self._run = self._start(schedule, schedule in self._schedules)
+        latent = arguments["sample"]
+        later = schedule in self._schedules
+        received = step_conditions(first_calls, latent)
         self._schedules.append(schedule)
-        if self._run is not None:
-            self.cosines[-1] = self._run.cosines
+        self._offset = position(arguments["timestep"], self._timesteps)
+        self._shape = latent.shape
+        self._trajectory = self._start(Request(schedule, later, tuple(latent.shape[1:]), received, self._facts))
+        if self._trajectory is not None:
+            self.cosines[-1] = self._trajectory.cosines
 
-    def _check_order(self, run: Trajectory, timestep: Any) -> None:
+    def _check_step(self, run: Trajectory, timestep: object, latent: Tensor) -> None:
+        if not self._branches:
+            run.force()  # the velocity came from somewhere that we do not see
         here = position(timestep, self._timesteps)
         if here is not None and self._offset is not None and here != self._offset + run.step:
-            reason = "the pipeline does not call scheduler.step once for each timestep"
-            if not run.computes() or len(run.computed) < run.step:
-                raise RuntimeError(f"Steps cannot be skipped because {reason}. Use Config(steps=None).")
-            self._give_up(reason)
+            self._give_up_in_time("the pipeline does not call scheduler.step once for each timestep")
+        elif latent.shape != self._shape:
+            # A plan's latent is right only at its own computed steps.
+            give_up = self._give_up_in_time if run.rewrites_latents else self._give_up
+            give_up("the latent changes shape in the middle of the run")
 
-    def _step(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def _step_other(self, name: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        run = self._trajectory
+        is_under_way = bool(self._first_calls) or (run is not None and run.step < run.steps)
+        if is_under_way:
+            self._give_up_in_time(f"the pipeline also steps its {name}")
+        return forward(*args, **kwargs)
+
+    def _step(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         self._follow_scheduler()
         call = self._signature.bind(*args, **kwargs)
-        velocity_name, latent = next(iter(call.arguments)), call.arguments["sample"]
-        velocity = call.arguments[velocity_name]
+        velocity = next(iter(call.arguments.values()))
+        latent = call.arguments["sample"]
         if not isinstance(velocity, Tensor) or not isinstance(latent, Tensor):
             self._give_up("the scheduler steps something other than one tensor")
-        if self._new:
+        if not self._has_begun:
             self._begin_trajectory(call.arguments)
-        if self._run is not None:
-            if not self._current:
-                self._run.force()  # the velocity came from somewhere that we do not see
-            self._check_order(self._run, call.arguments["timestep"])
-        run = self._run
-        self._previous, self._current, lead, self._lead = self._current, {}, self._lead, None
+        if self._trajectory is not None:
+            self._check_step(self._trajectory, call.arguments["timestep"], latent)
+        run = self._trajectory
         self.steps += 1
-        self.masks[-1].append("R" if run is None or run.computes() else "S")
+        self.masks[-1] += "R" if run is None or run.computes() else "S"
         if run is None:
-            output = forward(*args, **kwargs)
-            self.observe(output[0])
-            return output
+            result = forward(*args, **kwargs)
+            stepped = result[0]
+        else:
+            result, stepped = self._advance(run, forward, call)
+        self._branches.next_step()
+        self._lead = None
+        self._observe(stepped)
+        return result
+
+    def _advance(self, run: Trajectory, solve: Forward, call: inspect.BoundArguments) -> tuple[Any, Tensor]:
+        """What the scheduler is to return for this step, and the latent in it."""
+        velocity_name, velocity = next(iter(call.arguments.items()))
+        latent = call.arguments["sample"]
         call.arguments[velocity_name] = run.advance(velocity)
-        conditional = _conditional(lead, velocity) if isinstance(run, PlannedTrajectory) else None
+        conditional = conditional_branch(self._lead, velocity) if run.needs_conditional else None
         if self._may_idle and not run.needs_solver and 1 < run.step <= run.steps:
             stepped = run.next_latent(latent, latent, None, conditional)
-            self.observe(stepped)
-            return idle(self._scheduler, self._stepped, stepped)
-        output = self._stepped = forward(*call.args, **call.kwargs)
-        parts = output if isinstance(output, tuple) else output.to_tuple()
-        clean = parts[1] if run.needs_solver and len(parts) == 2 and isinstance(parts[1], Tensor) else None
-        stepped = run.next_latent(latent, parts[0], clean, conditional)
-        self.observe(stepped)
-        if isinstance(output, tuple):
-            return (stepped, *output[1:])
-        output.prev_sample = stepped
-        return output
+            return idle(self._scheduler, self._last_result, stepped), stepped
+        result = solve(*call.args, **call.kwargs)
+        self._last_result = result
+        fields = result if isinstance(result, tuple) else result.to_tuple()
+        has_clean = run.needs_solver and len(fields) == 2 and isinstance(fields[1], Tensor)
+        stepped = run.next_latent(latent, fields[0], fields[1] if has_clean else None, conditional)
+        if isinstance(result, tuple):
+            return (stepped, *result[1:]), stepped
+        result.prev_sample = stepped
+        return result, stepped
 
-    def around_callback(self, callback: Forward, args: Any, kwargs: Any) -> Any:
+    def around_callback(self, callback: Forward, args: Args, kwargs: Kwargs) -> Any:
         """A plan's next jump would undo a callback's edit of the latents, so the plan gives way to it."""
-        run = self._run
-        latents = args[-1].get("latents") if args and isinstance(args[-1], dict) else args[-1] if args else None
-        if not isinstance(run, PlannedTrajectory) or run.abandoned or not isinstance(latents, Tensor):
+        run = self._trajectory
+        latents = _latents_in(args[-1]) if args else None
+        if run is None or not run.rewrites_latents or latents is None:
             return callback(*args, **kwargs)
         before = latents.clone()
         result = callback(*args, **kwargs)
-        if not torch.equal(before, result.get("latents", latents) if isinstance(result, dict) else latents):
-            run.abandoned = True
-            self.notes.append("A callback changed the latents, so the steps after it were computed in full.")
+        returned = _latents_in(result) if isinstance(result, dict) else None
+        if not torch.equal(before, latents if returned is None else returned):
+            run.give_way()
+            text = "A callback changed the latents, so the steps after it were computed in full."
+            self.notes.append(Note(Kind.DEVIATION, text))
         return result
+
+
+def _latents_in(value: object) -> Tensor | None:
+    """A step callback gets and returns a dict of tensors. The older kind gets the latents alone."""
+    if isinstance(value, dict):
+        value = value.get("latents")
+    return value if isinstance(value, Tensor) else None

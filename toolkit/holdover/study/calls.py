@@ -5,7 +5,6 @@ import functools
 import inspect
 import numbers
 import re
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,28 +13,30 @@ from typing import Any
 import torch
 
 from holdover.exact.keys import Unkeyable, digest
+from holdover.pipeline.parts import bind
+from holdover.pipeline.private import Pipeline, execution_device
 from holdover.pipeline.values import clone
-from holdover.runtime import bind
 
 CallSpec = str | Mapping[str, Any]
 _SHAPES_NO_SCHEDULE = re.compile(r".*prompt.*|.*scale.*|batch_size|num_\w+_per_\w+|.*_kwargs|callback.*|class_labels")
 
 
-def _stand_in(value: Any) -> Any:
+def stand_in(value: object) -> bytes | str:
+    """A digest of the value or, where its content cannot be read, the name of its type."""
     try:
         return digest(value)
     except Unkeyable:
         return type(value).__name__
 
 
-def _form(value: Any) -> Any:
+def _form(value: object) -> object:
     if isinstance(value, list | tuple):
         return list(map(_form, value))
-    return repr(getattr(value, "shape", None) or getattr(value, "size", None) or _stand_in(value))
+    return repr(getattr(value, "shape", None) or getattr(value, "size", None) or stand_in(value))
 
 
-def _content(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _stand_in(value) for name, value in kwargs.items() if name not in ("output_type", "return_dict")}
+def _content(kwargs: Mapping[str, object]) -> dict[str, object]:
+    return {name: stand_in(value) for name, value in kwargs.items() if name not in ("output_type", "return_dict")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,47 +67,46 @@ class Call:
         return digest(_content(self.kwargs), self.seed).hex()[:16]
 
     @functools.cached_property
-    def saved_as(self) -> str:
-        """The key, made unique if the call holds something like a callback, which may differ under the same name."""
-        opaque = any(isinstance(_stand_in(value), str) for value in self.kwargs.values())
-        return f"{self.key}-{uuid.uuid4().hex[:8]}" if opaque else self.key
+    def opaque(self) -> dict[str, object]:
+        """The arguments that `key` does not cover, such as callbacks."""
+        return {name: value for name, value in self.kwargs.items() if isinstance(stand_in(value), str)}
 
     @functools.cached_property
     def group(self) -> bytes:
         """Equal for calls that are sure to share a schedule."""
-        return digest({name: _form(v) for name, v in self.kwargs.items() if not _SHAPES_NO_SCHEDULE.fullmatch(name)})
+        shaping = {name: value for name, value in self.kwargs.items() if not _SHAPES_NO_SCHEDULE.fullmatch(name)}
+        return digest({name: _form(value) for name, value in shaping.items()})
 
     def __str__(self) -> str:
         prompt = self.kwargs.get("prompt")
         text = " | ".join(map(str, prompt)) if isinstance(prompt, list | tuple) else prompt
         return f"{text} (seed {self.seed})" if text else f"seed {self.seed}"
 
-    def bound(self, pipe: Any) -> inspect.BoundArguments:
+    def bound(self, pipe: Pipeline) -> inspect.BoundArguments:
         return bind(pipe, (), {**self.kwargs, "generator": None, "output_type": "np"})
 
-    def arguments(self, pipe: Any) -> dict[str, Any]:
-        generator = torch.Generator(pipe._execution_device).manual_seed(self.seed)
+    def arguments(self, pipe: Pipeline) -> dict[str, Any]:
+        generator = torch.Generator(execution_device(pipe)).manual_seed(self.seed)
         return {**{name: clone(value) for name, value in self.kwargs.items()}, "generator": generator}
 
 
-def run(pipe: Any, call: CallSpec | Call, **changes: Any) -> Any:
+def run(pipe: Pipeline, call: CallSpec | Call, **changes: Any) -> Any:
     """Call the pipeline as a study does: "seed" becomes a generator on the pipeline's device."""
     call = call if isinstance(call, Call) else Call.parse(call)
     return pipe(**Call.parse({**call.kwargs, "seed": call.seed, **changes}).arguments(pipe))
 
 
-def step_count(pipe: Any, call: Call) -> tuple[str, Any] | None:
+def step_count(pipe: Pipeline, call: Call) -> tuple[str, Any] | None:
     """The name and value of the argument that sets the number of steps, if one does."""
     bound = call.bound(pipe)
     bound.apply_defaults()
     if any(bound.arguments.get(fixed) is not None for fixed in ("sigmas", "timesteps")):
         return None
-    return next(
-        ((name, value) for name, value in bound.arguments.items() if "num_inference_steps" in name and value), None
-    )
+    counts = [(name, value) for name, value in bound.arguments.items() if "num_inference_steps" in name and value]
+    return counts[0] if counts else None
 
 
-def parse_calls(pipe: Any, specs: CallSpec | Iterable[CallSpec]) -> list[Call]:
+def parse_calls(pipe: Pipeline, specs: CallSpec | Iterable[CallSpec]) -> list[Call]:
     repeats: Counter[bytes] = Counter()
     calls = [Call.parse(spec, repeats) for spec in ([specs] if isinstance(specs, str | Mapping) else specs)]
     if not calls:
@@ -123,24 +123,34 @@ def parse_calls(pipe: Any, specs: CallSpec | Iterable[CallSpec]) -> list[Call]:
     return calls
 
 
+def _add_seeds(calls: list[Call], groups: list[list[int]]) -> None:
+    """Give more seeds to each call that stands alone on its schedule."""
+    extra_seeds = 3 if len(groups) == 1 else 1
+    for members in groups:
+        if len(members) > 1:
+            continue
+        alone = calls[members[0]]
+        if alone.kwargs.get("latents") is not None:
+            raise ValueError(f"Call {members[0]} fixes its latents, so other seeds cannot test it. Add another.")
+        for extra in range(1, extra_seeds + 1):
+            members.append(len(calls))
+            calls.append(Call(alone.kwargs, alone.seed + extra))
+
+
 def split(calls: list[Call], fit: int | Sequence[int] | None) -> tuple[list[Call], list[int]]:
     """The calls, with extra seeds where one stands alone on its schedule, and the indices of those to fit on."""
-    calls, groups = list(calls), defaultdict(list)
+    calls = list(calls)
+    by_group = defaultdict(list)
     for index, call in enumerate(calls):
-        groups[call.group].append(index)
-    for members in groups.values():
-        if len(members) == 1 and not isinstance(fit, Sequence):
-            alone = calls[members[0]]
-            if alone.kwargs.get("latents") is not None:
-                raise ValueError(f"Call {members[0]} fixes its latents, so other seeds cannot test it. Add another.")
-            for extra in range(1, 4 if len(groups) == 1 else 2):
-                members.append(len(calls))
-                calls.append(Call(alone.kwargs, alone.seed + extra))
+        by_group[call.group].append(index)
+    groups = list(by_group.values())
+    if not isinstance(fit, Sequence):
+        _add_seeds(calls, groups)
     if fit is None:
-        chosen = [index for members in groups.values() for index in members[:-1:3]]
+        chosen = [index for members in groups for index in members[:-1:3]]
     elif isinstance(fit, int):
         # Round the groups in turn, so that every schedule gets a plan.
-        turns = sorted((turn, index) for members in groups.values() for turn, index in enumerate(members))
+        turns = sorted((turn, index) for members in groups for turn, index in enumerate(members))
         chosen = [index for _, index in turns[: max(fit, 0)]]
     else:
         chosen = list(fit)

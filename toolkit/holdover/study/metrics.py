@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from skimage.metrics import mean_squared_error, structural_similarity
@@ -23,17 +22,19 @@ class Metric:
         return float(self.function(*pair))
 
 
-def pixels(output: Any) -> tuple[np.ndarray, bool]:
+def pixels(output: object) -> tuple[np.ndarray, bool]:
     """A batch of images or videos as 8-bit pixels, and whether all its values were finite."""
     array = np.asarray(output)
     if array.ndim not in (4, 5) or array.shape[-1] > 4 or array.dtype.kind not in "uf":
         raise ValueError(f"Expected a batch of images or videos with channels last, got shape {array.shape}.")
-    array = array[:, None] if array.ndim == 4 else array
+    if array.ndim == 4:
+        array = array[:, None]
     if array.dtype == np.uint8:
         return np.ascontiguousarray(array), True
-    result, finite = np.empty(array.shape, np.uint8), True
+    result = np.empty(array.shape, np.uint8)
+    finite = True
     for at in np.ndindex(array.shape[:2]):  # by frame, as a whole video in floats is large
-        finite = finite and bool(np.isfinite(array[at]).all())
+        finite &= bool(np.isfinite(array[at]).all())
         result[at] = np.rint(np.nan_to_num(array[at]).clip(0, 1) * 255)
     return result, finite
 
@@ -42,9 +43,8 @@ def frame_errors(reference: np.ndarray, output: np.ndarray) -> list[list[float]]
     """The mean squared error of each frame of each sample."""
     if reference.shape != output.shape:
         raise ValueError(f"The output has shape {output.shape}, and its reference {reference.shape}.")
-    return [
-        list(map(float, map(mean_squared_error, ours, theirs))) for ours, theirs in zip(reference, output, strict=True)
-    ]
+    samples = zip(reference, output, strict=True)
+    return [[float(error) for error in map(mean_squared_error, ours, theirs)] for ours, theirs in samples]
 
 
 def psnr(error: float) -> float:
@@ -53,10 +53,10 @@ def psnr(error: float) -> float:
 
 def _ssim(reference: np.ndarray, output: np.ndarray) -> float:
     window = min(7, (min(reference.shape[-3:-1]) - 1) | 1)
-    frames = zip(*(video.reshape(-1, *video.shape[-3:]) for video in (reference, output)), strict=True)
-    return float(
-        np.mean([structural_similarity(a, b, win_size=window, data_range=1, channel_axis=-1) for a, b in frames])
-    )
+    as_frames = (-1, *reference.shape[-3:])
+    pairs = zip(reference.reshape(as_frames), output.reshape(as_frames), strict=True)
+    scores = [structural_similarity(a, b, win_size=window, data_range=1, channel_axis=-1) for a, b in pairs]
+    return float(np.mean(scores))
 
 
 SSIM = Metric(_ssim)

@@ -1,128 +1,166 @@
 """The uncached runs that everything is compared with."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from holdover.exact.cache import random_state
-from holdover.runtime import Engine, conditions
-from holdover.steps.policy import FixedMask
-from holdover.study import progress
+from holdover.engine import UNCACHED, Engine
+from holdover.exact.keys import digest
+from holdover.notes import Kind
+from holdover.pipeline.devices import random_state
+from holdover.steps.basis import Basis, call_conditions
+from holdover.steps.mask import FixedMask
+from holdover.steps.policy import Trajectory
+from holdover.steps.request import Request
 from holdover.study.calls import Call
-from holdover.study.folder import Vault
+from holdover.study.folder import Folder
 from holdover.study.metrics import pixels
-from holdover.study.ranks import Ranks
+from holdover.study.ranks import Dealer, Reach
 from holdover.study.recording import Recording
-from holdover.study.runner import UNCACHED, Runner
+from holdover.study.records import ReferenceRecord, TrajectoryRecord
+from holdover.study.runner import Runner
+from holdover.study.samples import describe_samples, is_blank
 
 
 @dataclass(frozen=True)
 class Reference:
     call: Call
     name: str
-    vault: Vault
-    seconds: float
-    denoiser_seconds: float
-    denoiser_calls: int
-    steps: int
-    size: int  # values in the output
-    trajectories: list[dict[str, Any]]
-    conditions: dict[str, Any]
-    notes: list[str]
-    solver_seconds: float = 0.0
+    folder: Folder
+    record: ReferenceRecord
 
-    def tensor(self, part: str) -> Tensor:
-        return self.vault.tensor(self.name, part)
+    @property
+    def trajectories(self) -> list[TrajectoryRecord]:
+        return self.record.trajectories
+
+    @property
+    def seconds(self) -> float:
+        return self.record.seconds
+
+    @property
+    def blank(self) -> list[bool]:
+        return [sample.blank for sample in self.record.samples]
+
+    def latent(self, trajectory: int, step: int) -> Tensor:
+        """The latent before a step."""
+        return self.folder.tensor(self.name, f"{trajectory}.{step}")
+
+    def gram(self, trajectory: int) -> Tensor:
+        return self.folder.tensor(self.name, f"{trajectory}.gram")
 
     def output(self) -> np.ndarray:
-        return self.tensor("output").numpy()
+        return read_only(self.folder.pixels(self.name))
 
     def estimate(self, denoiser_calls: float, solver_steps: float) -> tuple[float, float]:
         """The seconds that this call would take with that much work, and the denoiser's part of them."""
-        denoiser = self.denoiser_seconds * denoiser_calls / max(1, self.denoiser_calls)
-        solver = self.solver_seconds * solver_steps / max(1, self.steps)
-        return self.seconds - self.denoiser_seconds - self.solver_seconds + denoiser + solver, denoiser
+        record = self.record
+        denoiser = record.denoiser_seconds * denoiser_calls / max(1, record.denoiser_calls)
+        solver = record.solver_seconds * solver_steps / max(1, record.steps)
+        return record.seconds - record.denoiser_seconds - record.solver_seconds + denoiser + solver, denoiser
+
+
+def read_only(tensor: Tensor) -> np.ndarray:
+    array = tensor.numpy()
+    array.flags.writeable = False
+    return array
+
+
+def _first_step_only(request: Request) -> Trajectory:
+    steps = len(request.schedule.timesteps)
+    return FixedMask.even(1, steps).start(steps)
+
+
+def reference_name(lineage: str, call: Call) -> str:
+    return f"reference-{lineage}-{call.key}"
+
+
+def with_samples(record: ReferenceRecord, call: Call, output: np.ndarray, noise: Tensor | None) -> ReferenceRecord:
+    """The record, with what is known of the pictures themselves."""
+    if any(trajectory.stochastic for trajectory in record.trajectories):
+        noise = None
+    samples = describe_samples(call, record.conditions, output, noise)
+    return record.model_copy(update={"samples": samples, "output": digest(output).hex()[:16]})
 
 
 class References:
-    """Runs each once, on the rank that owns its call."""
+    """Runs each call once, and keeps the result."""
 
-    def __init__(self, runner: Runner, vault: Vault, ranks: Ranks, calls: Sequence[Call]) -> None:
-        self.runner, self.vault, self.ranks = runner, vault, ranks
-        self._owners = {call.key: index % ranks.size for index, call in enumerate(calls)}
-        self._warm: dict[tuple[str, bytes], int] = {}
+    def __init__(self, runner: Runner, folder: Folder, dealer: Dealer) -> None:
+        self._runner = runner
+        self._folder = folder
+        self._dealer = dealer
+        self._steps: dict[bytes, int] = {}  # by group of calls, once it is warm
 
-    def owns(self, call: Call) -> bool:
-        return self._owners[call.key] == self.ranks.rank
-
-    def each(
-        self, calls: Sequence[Call], label: str, known: Callable[[Call], Any], work: Callable[..., Any]
-    ) -> list[Any]:
-        """A record for every call: `known(call)`, or else `work(call, reach)`, where `reach` takes the share done."""
-
-        def own() -> dict[str, Any]:
-            records = {call.key: known(call) for call in calls if self.owns(call)}
-            missing = [call for call in calls if records.get(call.key, True) is None]
-            if missing:
-                progress.current().begin(label, len(missing))
-            for done, call in enumerate(missing):
-                records[call.key] = work(call, lambda share, done=done: progress.current().reach(done + share))
-            return records
-
-        merged = {key: record for records in self.ranks.gather(own) for key, record in records.items()}
-        return [merged[call.key] for call in calls]
+    def cool_down(self) -> None:
+        self._steps.clear()
 
     def warm_up(self, call: Call) -> int:
         """Run every model once at this call's sizes, so that no timing holds first-use costs. Returns its steps."""
-        key = (self.runner.model, call.group)
-        if key not in self._warm:
-
-            def first_step_only(schedule: Any, later: bool) -> Any:
-                return FixedMask.even(1, len(schedule.timesteps)).start(len(schedule.timesteps))
-
+        if call.group not in self._steps:
             with np.errstate(invalid="ignore"):
-                run = self.runner.run(call, Engine(UNCACHED, warn=False), start=lambda _: first_step_only)
-            self._warm[key] = sum(map(len, run.report.masks))
-        return self._warm[key]
+                run = self._runner.run(call, Engine(UNCACHED, measuring=True), start=_first_step_only)
+            self._steps[call.group] = sum(map(len, run.masks))
+        return self._steps[call.group]
 
-    def _name(self, call: Call) -> str:
-        return f"reference-{self.runner.model}-{call.saved_as}"
+    def saved(self, lineage: str, call: Call) -> Reference | None:
+        name = reference_name(lineage, call)
+        record = self._folder.record(name, ReferenceRecord)
+        if record is None or not self._folder.is_intact(name):
+            return None
+        return Reference(call, name, self._folder, record)
 
-    def _compute(self, call: Call, reach: Callable[[float], None]) -> Any:
-        pipe, recording = self.runner.pipe, Recording()
-        total, steps, random = self.warm_up(call), itertools.count(1), random_state(pipe._execution_device)
-        engine = Engine(UNCACHED, warn=False)
-        run = self.runner.run(call, engine, start=recording.start, observe=lambda _: reach(next(steps) / total))
+    def _compute(self, lineage: str, call: Call, reach: Reach) -> ReferenceRecord:
+        runner = self._runner
+        recording = Recording()
+        expected = max(1, self.warm_up(call))
+        steps = itertools.count(1)
+        random = random_state(runner.device)
+        engine = Engine(UNCACHED, measuring=True)
+        run = runner.run(call, engine, start=recording.start, observe=lambda _: reach(next(steps) / expected))
         output, finite = pixels(run.output)
         if not finite:
             raise ValueError(f"The uncached pipeline gives NaN or infinity for {call}. Try another dtype.")
-        notes = run.report.notes
-        trajectories, tensors = ([], {}) if notes else recording.result()
-        if random != random_state(pipe._execution_device):
+        trajectories: list[TrajectoryRecord] = []
+        tensors: dict[str, Tensor] = {}
+        if not any(note.kind is Kind.UNFOLLOWED for note in run.notes):
+            trajectories, tensors = recording.result(list(map(is_blank, output)))
+        notes = [note.text for note in run.notes]
+        if random != random_state(runner.device):
             notes.append("The global random generator moved during a reference, so seeds may not fix the output.")
-        record = {
-            "seconds": run.seconds - recording.seconds,
-            "denoiser_seconds": run.denoiser_seconds,
-            "denoiser_calls": run.denoiser_calls,
-            "solver_seconds": run.solver_seconds,
-            "steps": total,
-            "size": output.size,
-            "trajectories": trajectories,
-            "conditions": conditions(pipe, call.bound(pipe)),
-            "notes": notes,
-        }
-        return self.vault.put(self._name(call), record, {**tensors, "output": torch.from_numpy(output)})
-
-    def has(self, call: Call) -> bool:
-        return self.vault.record(self._name(call)) is not None
-
-    def get(self, calls: Sequence[Call]) -> list[Reference]:
-        records = self.each(
-            calls, "Uncached references", lambda call: self.vault.record(self._name(call)), self._compute
+        record = ReferenceRecord(
+            seconds=run.seconds - recording.seconds,
+            denoiser_seconds=run.denoiser_seconds,
+            solver_seconds=run.solver_seconds,
+            denoiser_calls=run.denoiser_calls,
+            steps=sum(map(len, run.masks)),
+            size=output.size,
+            trajectories=trajectories,
+            conditions=call_conditions(runner.pipe, call.bound(runner.pipe)),
+            notes=notes,
         )
-        return [Reference(call, self._name(call), self.vault, **r) for call, r in zip(calls, records, strict=True)]
+        record = with_samples(with_basis(record, runner, recording.bases), call, output, tensors.get("0.0"))
+        self._folder.put(reference_name(lineage, call), record, {**tensors, "output": torch.from_numpy(output)})
+        return record
+
+    def get(self, lineage: str, calls: Sequence[Call]) -> list[Reference]:
+        def known(call: Call) -> ReferenceRecord | None:
+            reference = self.saved(lineage, call)
+            return None if reference is None or reference.record.basis is None else reference.record
+
+        def work(call: Call, reach: Reach) -> ReferenceRecord:
+            return self._compute(lineage, call, reach)
+
+        records = self._dealer.each(calls, "Uncached references", ReferenceRecord, known, work)
+        pairs = zip(calls, records, strict=True)
+        return [Reference(call, reference_name(lineage, call), self._folder, record) for call, record in pairs]
+
+
+def with_basis(record: ReferenceRecord, runner: Runner, bases: list[Basis]) -> ReferenceRecord:
+    """The record, with what its trajectories were asked for."""
+    conditions = {name: (value,) for name, value in record.conditions.items()}
+    basis = Basis(pipeline=type(runner.pipe).__name__, conditions=conditions).joined(bases)
+    return record.model_copy(update={"basis": basis})

@@ -1,154 +1,213 @@
-"""Running one setting on one call, and scoring it against the reference."""
+"""Running one candidate on one call, and scoring it against the reference."""
 
 import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from holdover.config import Config
+from holdover.engine import UNCACHED, Engine
 from holdover.exact.keys import chain, content, digest
+from holdover.pipeline import private
 from holdover.pipeline.hooks import locked
-from holdover.runtime import Engine
+from holdover.steps.policy import is_built_in
 from holdover.study.calls import Call, step_count
+from holdover.study.folder import Folder, output_name
 from holdover.study.metrics import Metric, frame_errors, pixels
-from holdover.study.references import Reference, References
-from holdover.study.runner import UNCACHED, Enough
+from holdover.study.ranks import Dealer, Reach
+from holdover.study.records import ResultRecord
+from holdover.study.references import Reference, References, read_only
+from holdover.study.runner import Runner, Share, StopRun
 
 
 @dataclass(frozen=True)
-class Setting:
+class Candidate:
     """What a trial tries: a config, or the uncached pipeline with fewer steps."""
 
     config: Config = UNCACHED
     fewer_steps: int | None = None
-    scheduler: Any = None
+    scheduler: private.Scheduler = None
 
     @property
-    def lasting(self) -> bool:
-        """Whether the key means the same in another process. A user's policy may be redefined under its name."""
-        return self.config.steps is None or type(self.config.steps).__module__.startswith("holdover.")
+    def has_own_code(self) -> bool:
+        """The user's code may change under its name, or read anything, so its results are never taken as known."""
+        if self.scheduler is not None:
+            return not type(self.scheduler).__module__.startswith("diffusers.")
+        return self.config.steps is not None and not is_built_in(type(self.config.steps))
 
     @functools.cached_property
     def key(self) -> str:
-        scheduler = self.scheduler and (type(self.scheduler).__name__, self.scheduler.to_json_string())
-        version = None if self.lasting else getattr(self.config.steps, "definition", None)
-        return digest(self.config.model_dump_json(exclude={"tuned"}), self.fewer_steps, scheduler, version).hex()[:16]
+        scheduler = None
+        if self.scheduler is not None:
+            settings = {name: str(value) for name, value in self.scheduler.config.items() if name[0] != "_"}
+            scheduler = (type(self.scheduler).__name__, settings, str(private.shift(self.scheduler)))
+        # In version 1's form, so that saved results are found.
+        text = self.config.as_version_1().model_dump_json(exclude={"tuned"})
+        return digest(text, self.fewer_steps, scheduler, None).hex()[:16]
+
+
+class Scored(NamedTuple):
+    """A reference, and those of its samples that count."""
+
+    reference: Reference
+    rows: list[int]
 
 
 @dataclass(frozen=True)
 class Result:
     reference: Reference
-    output: str  # its name in the vault
-    errors: list[list[float]]  # by sample and frame
-    scores: dict[str, list[float]]  # other metrics by sample, as far as they are known
-    seconds: float
-    denoiser_seconds: float | None = None
-    denoiser_calls: int | None = None
-    masks: tuple[str, ...] = ()
-    cosines: tuple[dict[str, float], ...] = ()
-    notes: tuple[str, ...] = ()
+    rows: list[int]  # the samples that count
+    record: ResultRecord
+    _scores: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def masks(self) -> list[str]:
+        return list(self.record.masks)
 
     def pixels(self) -> np.ndarray:
-        return self.reference.vault.tensor(self.output, "output").numpy()
+        return read_only(self.reference.folder.pixels(self.record.output))
+
+    def has_score(self, name: str) -> bool:
+        return name in self._scores or name in self.record.scores
 
     def score(self, name: str, metric: Metric) -> list[float]:
-        if name not in self.scores:
-            self.scores[name] = list(map(metric, self.reference.output(), self.pixels()))
-        return self.scores[name]
+        """For every sample of the call."""
+        if not self.has_score(name):
+            self._scores[name] = list(map(metric, self.reference.output(), self.pixels()))
+        return (self.record.scores | self._scores)[name]
 
 
-def _result_name(setting: Setting, reference: Reference, timed: bool) -> str:
-    return f"result-{setting.key}-{timed:d}-{reference.name}"
+def is_against(record: ResultRecord, reference: Reference) -> bool:
+    """A reference that was lost and run again may differ, on a pipeline that does not repeat itself."""
+    return record.against == reference.record.output or (not record.against and reference.record.migrated)
+
+
+class _Kept(NamedTuple):
+    output: str
+    errors: list[list[float]]
+    notes: list[str]
 
 
 class Scorer:
-    def __init__(self, references: References, metrics: dict[str, Metric]) -> None:
-        self._references, self._metrics = references, metrics
-        self._endings: dict[bytes, dict[str, Any]] = {}
+    def __init__(
+        self, runner: Runner, folder: Folder, references: References, dealer: Dealer, metrics: dict[str, Metric]
+    ) -> None:
+        self._runner = runner
+        self._folder = folder
+        self._references = references
+        self._dealer = dealer
+        self._metrics = metrics
+        self._decoded: dict[bytes, _Kept] = {}  # by the latents of a whole run
 
-    def keep(self, reference: Reference, output: Any) -> dict[str, Any]:
-        """Store an output, once for equal pixels, and return its part of a result."""
+    def _keep(self, reference: Reference, output: object) -> _Kept:
         array, finite = pixels(output)
-        errors, name = frame_errors(reference.output(), array), f"output-{digest(array).hex()}"
-        if reference.vault.record(name) is None:
-            reference.vault.put(name, {}, {"output": torch.from_numpy(array.copy())})
-        return {"output": name, "errors": errors, "notes": [] if finite else ["An output held NaN or infinity."]}
+        errors = frame_errors(reference.output(), array)
+        tensor = torch.from_numpy(array.copy())
+        name = output_name(tensor)
+        if not self._folder.is_intact(name):
+            self._folder.put(name, tensors={"output": tensor})
+        return _Kept(name, errors, [] if finite else ["An output held NaN or infinity."])
+
+    def given(self, reference: Reference, output: object, seconds: float) -> ResultRecord:
+        """The result of an output that was made elsewhere."""
+        kept = self._keep(reference, output)
+        return ResultRecord(**kept._asdict(), against=reference.record.output, seconds=seconds)
 
     def _shortened(self, reference: Reference, steps: int) -> Call:
-        if (count := step_count(self._references.runner.pipe, reference.call)) is None:
+        count = step_count(self._runner.pipe, reference.call)
+        if count is None:
             raise ValueError("Fewer steps cannot be tried: the call has no step count, or fixes its own timesteps.")
         name, asked = count
         if isinstance(asked, int) and reference.trajectories:  # img2img runs only part of the steps asked for
-            steps = max(1, round(steps * asked / reference.trajectories[0]["steps"]))
+            steps = max(1, round(steps * asked / reference.trajectories[0].steps))
         fewer = [steps] * len(asked) if isinstance(asked, list | tuple) else steps
         return Call({**reference.call.kwargs, name: fewer}, reference.call.seed)
 
-    def _run(
-        self, setting: Setting, engine: Engine | None, reference: Reference, reach: Callable[[float], None]
-    ) -> Any:
-        runner, steps, timed = self._references.runner, itertools.count(1), engine is not None
-        call = reference.call if setting.fewer_steps is None else self._shortened(reference, setting.fewer_steps)
-        ending = digest(reference.name)
+    def _run(self, candidate: Candidate, timing: Engine | None, reference: Reference, reach: Reach) -> ResultRecord:
+        runner = self._runner
+        call = reference.call
+        if candidate.fewer_steps is not None:
+            call = self._shortened(reference, candidate.fewer_steps)
+        may_skip_decoding = timing is None and runner.is_pure(call) and bool(reference.trajectories)
+        steps = itertools.count(1)
+        latents = digest(reference.name, reference.record.output, call.key)
 
         def observe(latent: Tensor) -> None:
-            nonlocal ending
-            step = next(steps)
-            reach(step / reference.steps)
-            if not timed:
-                ending = chain(ending, content(latent))
-                if ending in self._endings:  # the same latents decode to the same output
-                    raise Enough
+            nonlocal latents
+            reach(next(steps) / max(1, reference.record.steps))
+            if may_skip_decoding:
+                latents = chain(latents, content(latent))
+                if latents in self._decoded and self._decoded[latents].output in self._folder:
+                    raise StopRun
 
-        if timed:
+        if timing is not None:
             self._references.warm_up(reference.call)
-        engine = engine or runner.sharing_engine(setting.config)
-        run = runner.run(call, engine, share=not timed, observe=observe, scheduler=setting.scheduler)
-        kept = self._endings[ending] if run.output is None else self.keep(reference, run.output)
-        if not timed:
-            self._endings[ending] = kept
-        estimate = reference.estimate(run.denoiser_calls, run.solver_steps)
-        seconds, in_denoiser = (run.seconds, run.denoiser_seconds) if timed else estimate
-        return {
-            **kept,
-            "seconds": seconds,
-            "denoiser_seconds": in_denoiser,
-            "denoiser_calls": run.denoiser_calls,
-            "masks": run.report.masks,
-            "cosines": run.report.cosines,
-            "notes": [*kept["notes"], *(note for note in run.report.notes if not note.startswith("No step"))],
-        }
+        engine = timing or runner.untimed_engine(candidate.config)
+        share = Share.NEVER if timing else Share.IF_EXACT
+        run = runner.run(call, engine, share=share, observe=observe, scheduler=candidate.scheduler)
+        kept = self._decoded[latents] if run.output is None else self._keep(reference, run.output)
+        if may_skip_decoding:
+            self._decoded[latents] = kept
+        seconds, denoiser_seconds = reference.estimate(run.denoiser_calls, run.solver_steps)
+        return ResultRecord(
+            output=kept.output,
+            errors=kept.errors,
+            against=reference.record.output,
+            seconds=run.seconds if timing else seconds,
+            denoiser_seconds=run.denoiser_seconds if timing else denoiser_seconds,
+            denoiser_calls=run.denoiser_calls,
+            masks=run.masks,
+            cosines=run.cosines,
+            notes=[*kept.notes, *(note.text for note in run.notes)],
+        )
 
-    def saved(self, setting: Setting, reference: Reference, timed: bool) -> Any:
-        return reference.vault.record(_result_name(setting, reference, timed))
+    def has_run(self, candidate: Candidate, reference: Reference, timed: bool) -> bool:
+        return _result_name(candidate, reference, timed) in self._folder
 
-    def results(self, setting: Setting, references: list[Reference], timed: bool, label: str) -> list[Result]:
-        by_call = {reference.call.key: reference for reference in references}
+    def _saved(self, candidate: Candidate, reference: Reference, timed: bool) -> ResultRecord | None:
+        record = self._folder.record(_result_name(candidate, reference, timed), ResultRecord)
+        if record is None or record.output not in self._folder or not is_against(record, reference):
+            return None
+        return record
+
+    def _with_scores(self, reference: Reference, record: ResultRecord) -> ResultRecord:
+        """Among several ranks only this one has the pixels, so it takes every metric now."""
+        if self._dealer.ranks.size == 1:
+            return record
+        result = Result(reference, [], record)
+        scores = {name: result.score(name, metric) for name, metric in self._metrics.items()}
+        return record.model_copy(update={"scores": scores})
+
+    def results(self, candidate: Candidate, scored: Sequence[Scored], timed: bool, label: str) -> list[Result]:
+        by_call = {each.reference.call.key: each.reference for each in scored}
         # A timed trial starts with empty caches and shares no work, as a fresh process would.
-        engine = Engine(setting.config, warn=False) if timed else None
+        timing = Engine(candidate.config, measuring=True) if timed else None
 
-        def with_scores(reference: Reference, record: Any) -> Any:
-            if record is None or self._references.ranks.size == 1:
-                return record and {**record, "scores": {}}
-            result = Result(reference, **record, scores={})  # only this rank has the pixels, so it scores now
-            return {**record, "scores": {name: result.score(name, metric) for name, metric in self._metrics.items()}}
-
-        def known(call: Call) -> Any:
-            return with_scores(by_call[call.key], self.saved(setting, by_call[call.key], timed))
-
-        def work(call: Call, reach: Callable[[float], None]) -> Any:
+        def known(call: Call) -> ResultRecord | None:
             reference = by_call[call.key]
-            reference.vault.put(_result_name(setting, reference, timed), self._run(setting, engine, reference, reach))
-            return known(call)
+            record = None if candidate.has_own_code else self._saved(candidate, reference, timed)
+            return None if record is None else self._with_scores(reference, record)
+
+        def work(call: Call, reach: Reach) -> ResultRecord:
+            reference = by_call[call.key]
+            record = self._run(candidate, timing, reference, reach)
+            if not candidate.has_own_code:
+                self._folder.put(_result_name(candidate, reference, timed), record)
+            return self._with_scores(reference, record)
 
         try:
-            records = self._references.each([reference.call for reference in references], label, known, work)
+            records = self._dealer.each([each.reference.call for each in scored], label, ResultRecord, known, work)
         finally:
-            if engine is not None:
-                with locked(self._references.runner.pipe):
-                    engine.close()  # it may have offloaded weights
-        return [Result(reference, **record) for reference, record in zip(references, records, strict=True)]
+            if timing is not None:
+                with locked(self._runner.pipe):
+                    timing.close()  # it may have offloaded weights
+        return [Result(each.reference, each.rows, record) for each, record in zip(scored, records, strict=True)]
+
+
+def _result_name(candidate: Candidate, reference: Reference, timed: bool) -> str:
+    return f"result-{candidate.key}-{timed:d}-{reference.name}"

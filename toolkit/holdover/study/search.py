@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from holdover.steps.policy import VelocitySkip
+from holdover.steps.velocity import VelocitySkip
+from holdover.study.front import pareto_front
 from holdover.study.metrics import PSNR_CAP
 from holdover.study.trial import Trial
 
@@ -18,7 +19,9 @@ def threshold_range(cosines: Sequence[float]) -> tuple[float, float]:
     After a skip the compared velocities are further apart, so the range reaches well past the largest gap seen.
     """
     gaps = np.log10(np.clip(1 - np.asarray(cosines or [0.99]), 1e-7, 2))
-    return math.floor(gaps.min() * 10 - 1) / 10, min(0.0, math.ceil(max(gaps.max() + 1, -1) * 10) / 10)
+    lowest = math.floor(gaps.min() * 10 - 1) / 10
+    highest = math.ceil(max(gaps.max() + 1, -1) * 10) / 10
+    return lowest, min(0.0, highest)
 
 
 def threshold(log_gap: float) -> float:
@@ -69,7 +72,8 @@ def halved(steps: int) -> int:
 def cheapest_plan(trial_at: Callable[[int, int], Trial], target: float, total: int, chunked: bool) -> None:
     """Search plans with the same steps in every chunk, then cheaper ones that spend more on the first."""
     most = max(1, total - 1)
-    even = _fewest_steps(lambda count: trial_at(count, count), target, most, min(most, max(2, round(most / 6))))
+    guess = min(most, max(2, round(most / 6)))
+    even = _fewest_steps(lambda count: trial_at(count, count), target, most, guess)
     cheaper = [count for count in range(2, most + 1) if count + halved(count) < 2 * even]
     if chunked and cheaper:
         _fewest_steps(lambda count: trial_at(count, halved(count)), target, cheaper[-1], cheaper[-1])
@@ -77,10 +81,15 @@ def cheapest_plan(trial_at: Callable[[int, int], Trial], target: float, total: i
 
 def _fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int, count: int) -> int:
     """From `count`, try plans until one reaches the target and the plan a step shorter does not, or all fail."""
-    failing, passing, scores = 0, most + 1, {}
+    failing = 0
+    passing = most + 1
+    scores = {}
     while passing - failing > 1:
         scores[count] = trial_at(count).psnr
-        failing, passing = (failing, count) if scores[count] >= target else (count, passing)
+        if scores[count] >= target:
+            passing = count
+        else:
+            failing = count
         # PSNR rises about linearly with the logarithm of the steps, by some 10 dB a doubling until we know better.
         slope = 10 / math.log(2)
         if failing in scores and passing in scores:
@@ -88,6 +97,14 @@ def _fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int, co
         reach = float(np.clip((target - scores[count]) / slope, -math.log(2), math.log(2)))
         count = min(passing - 1, max(failing + 1, math.ceil(count * math.exp(reach))))
     return passing
+
+
+def _countdowns(total: int, steps: int | None) -> list[int]:
+    if steps is None:
+        shortest = max(1, total // 25)
+        return [shortest, 2 * shortest, 4 * shortest]
+    shortest = max(1, math.ceil((total - 2) / max(1, steps - 2)) - 1)
+    return sorted({math.ceil(shortest * factor) for factor in (1, 1.5, 2.5)})
 
 
 def velocity_candidates(
@@ -99,23 +116,20 @@ def velocity_candidates(
     """
     psnr, steps = target
     ladder = [threshold(gap) for gap in np.linspace(*threshold_range(cosines), 15)]  # cautious first
-    shortest = max(1, math.ceil((total - 2) / max(1, steps - 2)) - 1) if steps else max(1, total // 25)
-    factors = (1, 1.5, 2.5) if steps else (1, 2, 4)
     tried = {VelocitySkip(): trial_of(VelocitySkip())}
-    for countdown in sorted({math.ceil(shortest * factor) for factor in factors}):
+    for countdown in _countdowns(total, steps):
 
         def passed(level: float, countdown: int = countdown) -> bool:
             policy = VelocitySkip(thresholds=(level,), countdowns=(countdown,))
-            tried[policy] = trial = trial_of(policy)
+            trial = trial_of(policy)
+            tried[policy] = trial
             return trial.steps <= steps if steps else trial.psnr < (psnr or 0)
 
         bisect.bisect_left(ladder, True, key=passed)
     if steps:
-        yield from sorted(tried, key=lambda p: (max(tried[p].steps, steps), -tried[p].psnr))
+        yield from sorted(tried, key=lambda policy: (max(tried[policy].steps, steps), -tried[policy].psnr))
         return
     # Of the settings that nothing cheaper beats, start a little below the target: held-out calls may score higher.
-    best, floor = -math.inf, min((psnr or 0) - 3, max(trial.psnr for trial in tried.values()))
-    for policy in sorted(tried, key=lambda p: (tried[p].steps, -tried[p].psnr)):
-        if tried[policy].psnr > best and tried[policy].psnr >= floor:
-            yield policy
-        best = max(best, tried[policy].psnr)
+    front = pareto_front(tried, cost=lambda policy: tried[policy].steps, quality=lambda policy: tried[policy].psnr)
+    floor = min((psnr or 0) - 3, tried[front[-1]].psnr)
+    yield from (policy for policy in front if tried[policy].psnr >= floor)

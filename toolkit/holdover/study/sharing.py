@@ -4,60 +4,75 @@ Outputs are memoized by the content of the denoiser's inputs. Runs that begin wi
 share that beginning, whatever their policy, and get the very same bits.
 """
 
-from contextlib import suppress
-from typing import Any
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from holdover.exact.cache import GIB
-from holdover.exact.disk import Disk
+from holdover.exact.disk import Damaged, Disk
 from holdover.exact.keys import SCALARS, Unkeyable, digest
-from holdover.exact.store import Store
-from holdover.pipeline.hooks import Forward
+from holdover.exact.memo import Memo
+from holdover.exact.tiers import Tiers
+from holdover.pipeline.hooks import Args, Forward, Kwargs
+from holdover.pipeline.private import pytree
+from holdover.settings import GIB
 
 DISK_BUDGET = 16 * GIB
 
 
-class SharedWork:
-    def __init__(self, memory_limit: int, folder: str) -> None:
-        self._disk = Disk(folder, DISK_BUDGET)
-        self._store = Store(memory_limit, on_evict=self._spill)
-        self._forms: dict[bytes, tuple[Any, list[Any]]] = {}
+class _Place(NamedTuple):
+    """Stands for a tensor of an output. A file keeps neither of these."""
 
-    def _spill(self, key: bytes, tensors: list[Tensor]) -> None:
-        with suppress(OSError):  # a full disk costs only the sharing
-            self._disk.keep([(key, [tensor.contiguous() for tensor in tensors])])
+    stride: tuple[int, ...]
+    device: torch.device
 
-    def _find(self, key: bytes) -> Any:
-        entry = self._store.get(key) or self._disk.get(key)
-        if entry is None or key not in self._forms:
+
+class SharedWork(Memo):
+    def __init__(self, memory_limit: int, folder: Path) -> None:
+        super().__init__()
+        self._tiers = Tiers(0, memory_limit, Disk(folder, ".shared.safetensors", DISK_BUDGET))
+        self._forms: dict[bytes, tuple[pytree.TreeSpec, list[object]]] = {}
+
+    def fetch(self, key: bytes) -> Any:
+        found = self._tiers.find(key.hex()) if key in self._forms else None
+        if found is None:
             return None
-        spec, leaves = self._forms[key]
+        structure, form = self._forms[key]
+        leaves = list(form)
+        for at, place in enumerate(form):
+            if not isinstance(place, _Place):
+                continue
+            try:
+                saved = found.entry[str(at)]
+            except Damaged:
+                self._tiers.discard(key.hex())
+                return None
+            leaves[at] = torch.empty_strided(saved.shape, place.stride, dtype=saved.dtype, device=place.device).copy_(
+                saved
+            )
+        return pytree.tree_unflatten(leaves, structure)
 
-        def restore(index: int, stride: tuple[int, ...], device: torch.device) -> Tensor:
-            saved = entry[index]
-            return torch.empty_strided(saved.shape, stride, dtype=saved.dtype, device=device).copy_(saved)
+    def keep(self, key: bytes, output: Any) -> int:
+        form, structure = pytree.tree_flatten(output)
+        if not all(isinstance(leaf, (Tensor, *SCALARS)) for leaf in form):
+            return 0
+        kept = {}
+        for at, leaf in enumerate(form):
+            if isinstance(leaf, Tensor):
+                kept[str(at)] = leaf.to("cpu", copy=True)
+                form[at] = _Place(kept[str(at)].stride(), leaf.device)
+        self._forms[key] = (structure, form)
+        with contextlib.suppress(OSError):  # a full disk costs only the sharing
+            self._tiers.hold(key.hex(), kept)
+        return sum(tensor.nbytes for tensor in kept.values())
 
-        return pytree.tree_unflatten([restore(*leaf) if isinstance(leaf, tuple) else leaf for leaf in leaves], spec)
-
-    def call(self, context: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def call(self, context: object, device: torch.device, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        work = functools.partial(forward, *args, **kwargs)
         try:
             key = digest(context, args, kwargs)
         except Unkeyable:
-            return forward(*args, **kwargs)
-        if (output := self._find(key)) is not None:
-            return output
-        output = forward(*args, **kwargs)
-        leaves, spec = pytree.tree_flatten(output)
-        if all(isinstance(leaf, (Tensor, *SCALARS)) for leaf in leaves):
-            kept = []
-            for at, leaf in enumerate(leaves):
-                if isinstance(leaf, Tensor):
-                    kept.append(leaf.to("cpu", copy=True))
-                    leaves[at] = (len(kept) - 1, kept[-1].stride(), leaf.device)
-            self._forms[key] = (spec, leaves)
-            if not self._store.put(key, kept):
-                self._spill(key, kept)
-        return output
+            return work()
+        return self.recall(key, work, device).output

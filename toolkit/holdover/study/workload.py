@@ -7,13 +7,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from holdover.config import Config
-from holdover.exact.cache import NO_ROOM, Access
+from holdover.engine import CACHES, Engine
+from holdover.exact.cache import Access
 from holdover.exact.store import Eviction, Store
-from holdover.pipeline.hooks import check_pipeline
-from holdover.runtime import CACHES, Engine
+from holdover.pipeline.private import Pipeline
 from holdover.study import progress
 from holdover.study.calls import Call, CallSpec
 from holdover.study.runner import Runner
@@ -46,12 +46,16 @@ class Workload:
         return Workload([self.calls[index] for index in order], self.eviction, self.reasons)
 
     def replay(self, budget: int, eviction: Eviction | None = None) -> Outcome:
-        store, hits, most, seconds = Store(budget, eviction or self.eviction), 0, 0, 0.0
+        store = Store(budget, eviction or self.eviction)
+        hits = 0
+        most = 0
+        seconds = 0.0
         for call in self.calls:
             store.new_cycle()
             for access in call:
                 found = sum(itertools.takewhile(bool, map(store.get, access.keys)))
-                hits, seconds = hits + found, seconds + found * access.seconds
+                hits += found
+                seconds += found * access.seconds
                 for key in reversed(access.keys):
                     if store.get(key) is None:
                         store.put(key, True, access.size)
@@ -78,14 +82,14 @@ class Workload:
         return [self.replay(budget, eviction) for budget in sorted(budgets)]
 
 
-def record(pipe: Any, calls: Sequence[CallSpec | Call], config: Config | None = None) -> dict[str, Workload]:
+def record(pipe: Pipeline, calls: Sequence[CallSpec | Call], config: Config | None = None) -> dict[str, Workload]:
     """Make each call once, and return the workload of each of the config's exact caches."""
-    check_pipeline(pipe)
+    runner = Runner(pipe)
     config = config or Config()
     empty = {name: {"budget": 0} for name in CACHES} | {"prefix": {"budget": 0, "host_budget": 0, "disk": None}}
     changes = {name: part.model_copy(update=empty[name]) for name in CACHES if (part := getattr(config, name))}
-    engine, runner = Engine(config.replace(**changes), profile=True, warn=False), Runner(pipe)
-    traces: dict[str, list[Any]] = {name: [] for name in engine.caches}
+    engine = Engine(config.replace(**changes), measuring=True, profile=True)
+    traces: dict[str, list[list[Access]]] = {name: [] for name in engine.caches}
     progress.current().begin("Recording lookups", len(calls))
     with contextlib.closing(engine):
         for done, call in enumerate(calls, 1):
@@ -93,7 +97,4 @@ def record(pipe: Any, calls: Sequence[CallSpec | Call], config: Config | None = 
             for name, cache in engine.caches.items():
                 traces[name].append(cache.trace)
             progress.current().reach(done)
-    return {
-        name: Workload(traces[name], cache.eviction, [reason for reason in cache.reasons if reason != NO_ROOM])
-        for name, cache in engine.caches.items()
-    }
+    return {name: Workload(traces[name], cache.eviction, list(cache.reasons)) for name, cache in engine.caches.items()}

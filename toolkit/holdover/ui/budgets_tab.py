@@ -8,9 +8,9 @@ from traitlets import Bunch
 
 from holdover import markup
 from holdover.config import Config
-from holdover.exact.cache import MIB
 from holdover.plots.caches import budget_curves
 from holdover.plots.drawing import inline
+from holdover.settings import MIB
 from holdover.study.workload import Workload
 from holdover.ui.widgets import Quiet, WidgetGroup
 

@@ -6,7 +6,8 @@ from typing import Any
 import ipywidgets as w
 
 from holdover import markup
-from holdover.steps.policy import FixedMask, StepPolicy
+from holdover.steps.mask import FixedMask
+from holdover.steps.policy import StepPolicy
 from holdover.study.search import threshold_range
 from holdover.study.study import Study
 from holdover.ui.controls import Controls, labelled

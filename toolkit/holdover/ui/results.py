@@ -120,7 +120,8 @@ class Results:
         shown = self._shown_sample()
         within = 0 if shown is None else shown.within
         self.previewing = True
-        self.viewer.show(trial.samples[within], name)
+        sample = next((each for each in trial.samples if each.within == within), trial.samples[0])
+        self.viewer.show(sample, name)
         for outdated in (self.summary, self.notes, self.frames):
             outdated.add_class(_STALE)
 

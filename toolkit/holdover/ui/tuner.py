@@ -8,7 +8,8 @@ import ipywidgets as w
 
 from holdover.config import Config
 from holdover.steps.plan import FittedPlan
-from holdover.steps.policy import StepPolicy, VelocitySkip
+from holdover.steps.policy import StepPolicy
+from holdover.steps.velocity import VelocitySkip
 from holdover.study.metrics import PSNR_CAP
 from holdover.study.study import Study
 from holdover.study.trial import FEWER_STEPS, Trial
@@ -57,9 +58,9 @@ class Lane(enum.IntEnum):
 
 
 def _policy_of(trial: Trial | None) -> StepPolicy | None:
-    if trial is None or trial.setting is None:
+    if trial is None or trial.candidate is None:
         return None
-    return trial.setting.config.steps
+    return trial.candidate.config.steps
 
 
 class Tuner(w.VBox):
@@ -234,7 +235,7 @@ class Tuner(w.VBox):
         if restore:
             self.picker.restore(policy)
         config = self._config_with(policy)
-        scored = [trial.setting.config for trial in self.study.trials if trial.setting is not None]
+        scored = [trial.candidate.config for trial in self.study.trials if trial.candidate is not None]
         if config not in scored:
             self._preview(policy, "Cached")
         self._settle(self.study.evaluate(config, timed=False))
@@ -265,14 +266,14 @@ class Tuner(w.VBox):
         trial = self.trial
         if trial is None or self.results.previewing:
             return
-        if trial.setting is None or trial.kind == FEWER_STEPS:
+        if trial.candidate is None or trial.kind == FEWER_STEPS:
             return
         trials_before = len(self.study.trials)
         self._score_baseline(trial)
         if len(self.study.trials) > trials_before:
             self._show(trial)
         if not trial.timed:
-            self._show(self.study.evaluate(trial.setting.config))
+            self._show(self.study.evaluate(trial.candidate.config))
 
     def _sweep(self) -> None:
         for recipe in self.picker.chosen.sweep():

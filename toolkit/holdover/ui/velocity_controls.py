@@ -8,7 +8,7 @@ import ipywidgets as w
 import numpy as np
 from traitlets import Bunch
 
-from holdover.steps.policy import VelocitySkip
+from holdover.steps.velocity import VelocitySkip
 from holdover.study.search import threshold
 from holdover.ui.controls import GROWING, Recipe, labelled, set_exactly
 from holdover.ui.field_controls import FieldControls

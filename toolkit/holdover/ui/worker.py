@@ -12,8 +12,8 @@ import ipywidgets as w
 from pydantic import ValidationError
 
 from holdover import markup
-from holdover.config import explain
 from holdover.pipeline.hooks import Boundary
+from holdover.settings import explain
 from holdover.study import progress
 from holdover.ui.widgets import TunerClosed, WidgetGroup
 
@@ -210,5 +210,5 @@ class Worker(progress.Monitor):
     def say(self, text: str) -> None:
         self.messages.value += markup.notes([text], "info")
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, category: type[Warning] = UserWarning) -> None:
         self.messages.value += markup.notes([text])

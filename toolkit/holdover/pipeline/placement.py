@@ -1,0 +1,58 @@
+"""Where a model's weights are: on its device, or offloaded in one of several ways."""
+
+from collections.abc import Iterable, Iterator
+
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from holdover.pipeline import private
+
+
+def is_offloaded_whole(module: nn.Module) -> bool:
+    return type(private.accelerate_hook(module)).__name__ == "CpuOffload"
+
+
+def offload_obstacle(parts: Iterable[nn.Module]) -> str | None:
+    for part in parts:
+        if "forward" not in vars(part):
+            continue
+        if any("offload" in name for name in private.diffusers_hooks(part)):
+            return "group offload keeps the weights where they cannot be checked"
+        if getattr(private.accelerate_hook(part), "offload", None) is True:
+            return "sequential offload keeps the weights where they cannot be checked"
+    return None
+
+
+def pass_offload_turn(module: nn.Module) -> None:
+    """Under model offload each model evicts the one before it. One that is not run must still do so."""
+    previous = getattr(private.accelerate_hook(module), "prev_module_hook", None)
+    if previous is not None and not next(previous.model.parameters()).is_cpu:
+        previous.offload()
+
+
+def _in_files(parts: Iterable[nn.Module]) -> dict[int, tuple[str, str]]:
+    """The file and key of each weight under group offload to disk, which leaves uninitialised memory in its place."""
+    hooks = [hook for part in parts if "forward" in vars(part) for hook in private.diffusers_hooks(part).values()]
+    groups = [hook.group for hook in hooks if getattr(getattr(hook, "group", None), "offload_to_disk_path", None)]
+    return {
+        id(weight): (group.safetensors_file_path, key)
+        for group in groups
+        for weight, key in group.tensor_to_key.items()
+    }
+
+
+def held_weights(parts: dict[str, nn.Module], buffers: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers of these named modules, fetched one by one from wherever offloading keeps them."""
+    in_files = _in_files(parts.values())
+    for path, part in parts.items():
+        for name, weight in private.own_tensors(part):
+            if not (buffers or isinstance(weight, nn.Parameter)):
+                continue
+            if id(weight) in in_files:
+                file, key = in_files[id(weight)]
+                with safe_open(file, "pt") as opened:
+                    weight = opened.get_tensor(key)
+            elif weight.is_meta:
+                offloaded = getattr(private.accelerate_hook(part), "weights_map", None)
+                weight = weight if offloaded is None else offloaded[name]
+            yield f"{path}.{name}", weight

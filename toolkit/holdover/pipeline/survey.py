@@ -1,0 +1,57 @@
+"""One look at a pipeline's models for each call, which every cache shares."""
+
+import functools
+
+from torch import nn
+
+from holdover.pipeline import private
+from holdover.pipeline.code import Inspector
+from holdover.pipeline.parts import denoisers, guiders, models
+from holdover.pipeline.private import Pipeline
+
+
+class Survey:
+    def __init__(self, pipe: Pipeline) -> None:
+        self.pipe = pipe
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look again, as the user's code may have changed anything."""
+        self.inspector = Inspector()
+        self._parts: dict[nn.Module, dict[str, nn.Module]] = {}
+        self._users_code: dict[nn.Module, list[object]] = {}
+
+    def parts(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The model, under the name "", and every module in it."""
+        if model not in self._parts:
+            self._parts[model] = dict(private.unwrap(model).named_modules())
+        return self._parts[model]
+
+    def is_compiled(self, model: nn.Module) -> bool:
+        return any(map(private.is_compiled, [model, *self.parts(model).values()]))
+
+    def users_code_within(self, model: nn.Module) -> list[object]:
+        """What runs between the start of the model's `forward` and its end."""
+        if model not in self._users_code:
+            root, *inner = self.parts(model).values()
+            around = self.inspector.in_hooks(root)
+            own = [code for code in self.inspector.in_modules([root]) if code not in around]
+            self._users_code[model] = [*self.inspector.everywhere(), *own, *self.inspector.in_modules(inner)]
+        return self._users_code[model]
+
+    @functools.cached_property
+    def has_own_loop(self) -> bool:
+        return bool(self.inspector.facts(type(self.pipe)).users_code)
+
+    @functools.cached_property
+    def has_users_code(self) -> bool:
+        """Whether anything but library code runs during the call, step callbacks aside."""
+        pipe = self.pipe
+        if private.missing(private.Feature.WEIGHTS):
+            return True
+        for holder in [pipe, pipe.scheduler, *guiders(pipe).values()]:
+            patches = [value for value in vars(holder).values() if callable(value) and not hasattr(value, "config")]
+            if self.inspector.in_callables([holder, *patches]):
+                return True
+        ordered = [*denoisers(pipe).values(), *models(pipe).values()]
+        return any(self.inspector.in_hooks(model) or self.users_code_within(model) for model in ordered)

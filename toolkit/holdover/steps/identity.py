@@ -1,0 +1,117 @@
+"""Which model a policy is running on, cheaply enough to ask in every call.
+
+The answer holds across machines, offloading, memory layouts, fused projections and a cast to bfloat16.
+"""
+
+import functools
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from holdover.exact.keys import digest, is_plain, unpacked
+from holdover.pipeline import private
+from holdover.pipeline.parts import denoisers, step_models
+from holdover.pipeline.placement import held_weights
+from holdover.pipeline.survey import Survey
+from holdover.pipeline.targets import Parts
+
+_SAMPLE = 16  # values from each weight. Training and LoRA merges move nearly all of them
+_FUSED = ("to_qkv", "to_kv", "to_added_qkv", "to_added_kv")
+
+
+def _is_size(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_size, value))
+    return type(value) is int
+
+
+def architecture(pipe: private.Pipeline) -> dict[str, str]:
+    """Each denoiser's class, under its name, and the sizes in its config."""
+    found = {}
+    for part, denoiser in denoisers(pipe).items():
+        model = private.unwrap(denoiser)
+        found[part] = type(model).__name__
+        config = getattr(model, "config", None)
+        for name, value in config.items() if isinstance(config, dict) else ():
+            is_default_size = name.startswith("sample_")
+            if _is_size(value) and not is_default_size:
+                found[f"{part}.{name}"] = str(list(value) if isinstance(value, tuple) else value)
+    return found
+
+
+@functools.lru_cache(4096)
+def _diagonal(shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[tuple[int], tuple[int]]:
+    """The size and stride of a line across a weight's first two axes that are longer than one."""
+    axes = [(length, step) for length, step in zip(shape, stride, strict=True) if length != 1][:2]
+    count = min([_SAMPLE, *(length for length, _ in axes)]) if axes and all(shape) else int(all(shape))
+    return (count,), (sum(length // max(count, 1) * step for length, step in axes),)
+
+
+def _sample(weights: list[Tensor]) -> list[bytes]:
+    """Each sample's bytes in bfloat16, with one wait for each device and dtype."""
+    groups = defaultdict(list)
+    for line in weights:
+        groups[line.device, line.dtype].append(line)
+    samples = []
+    for lines in groups.values():
+        data = torch.cat(lines).cpu().bfloat16().view(torch.uint8).numpy().tobytes()
+        start = 0
+        for line in lines:
+            end = start + 2 * line.numel()
+            samples.append(data[start:end])
+            start = end
+    return samples
+
+
+def _in_use(parts: Parts) -> tuple[Parts, set[str]]:
+    """The modules whose weights count, and the options that are real numbers, such as FreeU's or an adapter's scale."""
+    unused: set[nn.Module] = set()
+    options = set()
+    for part in parts.values():
+        if type(part).__module__.startswith("torch."):
+            continue
+        attributes = vars(part)
+        inner = private.children(part)
+        for name, value in attributes.items():
+            if type(value) is float or (name == "scale" and type(value) is list):
+                options.add(f"{name}={value}")
+        if "to_k" in inner:
+            fused = [inner[name] for name in _FUSED if name in inner]
+            unused.update(each for module in fused if module is not None for each in module.modules())
+        if "merged_adapters" in attributes:
+            idle, scales = _adapters(part)
+            unused.update(idle)
+            options.update(scales)
+    return {path: part for path, part in parts.items() if part not in unused}, options
+
+
+def _adapters(layer: private.AdaptedLayer) -> tuple[list[nn.Module], list[str]]:
+    """The modules of a PEFT layer's idle adapters, and the scales of the others."""
+    active = [] if layer.disable_adapters else layer.active_adapters
+    tables = [child for child in layer.children() if isinstance(child, nn.ModuleDict)]
+    idle = [
+        each for table in tables for name, module in table.items() if name not in active for each in module.modules()
+    ]
+    scales = [f"adapter={float(scale):.6g}" for name, scale in getattr(layer, "scaling", {}).items() if name in active]
+    return idle, scales
+
+
+@torch.no_grad()
+def weights_digest(survey: Survey) -> str:
+    """A digest of a sample of every weight that a step uses, or "" where they are sharded or cannot be read."""
+    lines = []
+    options: set[str] = set()
+    for model in step_models(survey.pipe).values():
+        parts, own_options = _in_use(survey.parts(model))
+        options |= own_options
+        for _, weight in held_weights(parts, buffers=False):
+            if is_plain(weight):
+                line = weight.as_strided(*_diagonal(weight.shape, weight.stride()))
+                is_fetched = not isinstance(weight, nn.Parameter)
+                lines.append(line.clone() if is_fetched else line)  # a view would keep all of it in memory
+            elif weight.is_meta or hasattr(weight, "device_mesh"):
+                return ""
+            else:
+                lines += [each.as_strided(*_diagonal(each.shape, each.stride())).clone() for each in unpacked(weight)]
+    return digest(b"".join(sorted(_sample(lines))), sorted(options)).hex()[:16]

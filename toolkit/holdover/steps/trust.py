@@ -1,0 +1,57 @@
+"""The requests that a plan must not serve, since nothing that it was fitted on says how it would do.
+
+Beyond these limits plans were measured to be no better than asking for as many steps. See docs/benchmarks.md.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from holdover.pipeline import private
+from holdover.steps.basis import BRANCHES, Basis, Condition
+from holdover.steps.policy import Mismatch
+
+_GUIDANCE = re.compile(r".*(guidance|cfg)_scale(_\d+)?")
+_STRONGER = 6  # times what guidance added in the fit, which is the scale less one
+_SMALLER = 3  # times fewer values in a latent. The same noise hides more of a smaller picture
+_LARGER = 16
+
+
+def _highest(values: Sequence[Condition]) -> float | None:
+    return max((value for value in values if isinstance(value, int | float)), default=None)
+
+
+def _on_the_model(basis: Basis, request: Basis) -> Iterator[str]:
+    if reason := private.missing(private.Feature.WEIGHTS):
+        yield reason
+    if difference := basis.other_model(request):
+        yield f"the plan was fitted on another model ({difference})"
+    if not basis.architecture and basis.pipeline != request.pipeline:  # all that version 1 knew of the model
+        yield f"the plan was tuned on a {basis.pipeline}, and this is a {request.pipeline}"
+
+
+def _on_guidance(basis: Basis, request: Basis) -> Iterator[str]:
+    for name, values in request.conditions.items():
+        asked = _highest(values)
+        fitted = _highest(basis.conditions.get(name, ()))
+        if asked is None or fitted is None:
+            continue
+        has_more_branches = name == BRANCHES and asked > fitted
+        is_far_stronger = bool(_GUIDANCE.fullmatch(name)) and asked - 1 > _STRONGER * max(0, fitted - 1)
+        if has_more_branches or is_far_stronger:
+            yield f"the plan was fitted with far less guidance ({name} {fitted:g}, and this call has {asked:g})"
+
+
+def _on_size(basis: Basis, request: Basis) -> Iterator[str]:
+    fitted = [math.prod(shape) for shape in basis.shapes]
+    for asked in map(math.prod, request.shapes if fitted else ()):
+        if asked * _SMALLER <= min(fitted):
+            yield f"this latent is {min(fitted) / asked:.2g} times smaller than any that the plan was fitted on"
+        if asked > _LARGER * max(fitted):
+            yield f"this latent is {asked / max(fitted):.0f} times larger than any that the plan was fitted on"
+
+
+def check_trusted(basis: Basis, request: Basis) -> None:
+    for reasons in (_on_the_model, _on_guidance, _on_size):
+        for reason in reasons(basis, request):
+            raise Mismatch(reason)

@@ -1,0 +1,66 @@
+"""A study's plans: fitted when first asked for, and then kept."""
+
+from holdover.exact.keys import digest
+from holdover.steps.plan import FittedPlan, checksum_of
+from holdover.study.fit.groups import Counts, make_groups
+from holdover.study.fit.jumps import draft_jumps, fit_jumps
+from holdover.study.folder import Folder
+from holdover.study.ranks import Dealer
+from holdover.study.references import Reference
+from holdover.study.runner import Runner
+from holdover.study.samples import marks_of
+from holdover.study.split import Split
+
+METHOD = 2  # in the names of saved plans, so that a better fit can replace them
+
+
+def check_followed(reference: Reference) -> None:
+    if not reference.trajectories:
+        why = " ".join(reference.record.notes) or "It never called its scheduler's step."
+        raise ValueError(f"No step of this pipeline can be skipped. {why}")
+
+
+class Fitter:
+    def __init__(self, runner: Runner, folder: Folder, dealer: Dealer) -> None:
+        self._runner = runner
+        self._folder = folder
+        self._dealer = dealer
+
+    def _name(self, lineage: str, split: Split, counts: Counts) -> str:
+        calls = [reference.call.key for reference in split.fit]
+        return f"plan-{lineage}-{digest(METHOD, tuple(counts), calls).hex()}"
+
+    def saved(self, lineage: str, split: Split, counts: Counts) -> FittedPlan | None:
+        plan = self._folder.record(self._name(lineage, split, counts), FittedPlan)
+        if plan is None or plan.checksum:
+            return plan
+        # Version 1 rested on blank pictures and on terms that were the same. Otherwise its plans are as good.
+        has_blanks = any(any(reference.blank) for reference in split.fit)
+        return None if has_blanks or any(each.is_for_one_frame for each in plan.plans) else plan
+
+    def plan(self, lineage: str, split: Split, counts: Counts, draft: bool) -> FittedPlan:
+        calibration = [each.reference for each in split.calibration()]
+        for reference in calibration:
+            check_followed(reference)
+
+        def find() -> dict[str, FittedPlan]:
+            plan = self.saved(lineage, split, counts)
+            return {} if plan is None else {"plan": plan}
+
+        plan = self._dealer.ranks.merge(FittedPlan, find).get("plan")
+        if plan is None:
+            plan = self._fit(calibration, counts, draft)
+            if not draft:
+                self._folder.put(self._name(lineage, split, counts), plan)
+        return plan.model_copy(update={"basis": split.basis(calibration), "checksum": checksum_of(plan.plans)})
+
+    def _fit(self, calibration: list[Reference], counts: Counts, draft: bool) -> FittedPlan:
+        groups = make_groups(self._dealer, calibration, counts)
+        if draft:
+            draft_jumps(groups)
+        else:
+            fit_jumps(self._runner, self._dealer, calibration, groups, f"Fitting a {counts.first}-step plan")
+        plans = tuple(group.plan() for group in groups)
+        calls = [reference.call.key for reference in calibration]
+        samples = [mark for reference in calibration for mark in marks_of(reference.record.samples)]
+        return FittedPlan(plans=plans, fitted_on=(*calls, *samples), checksum=checksum_of(plans))

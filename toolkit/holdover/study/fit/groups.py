@@ -1,0 +1,85 @@
+"""The calibration trajectories that will share a plan, and that plan as far as it is fitted."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from holdover.steps.plan import Plan
+from holdover.steps.schedule import Schedule
+from holdover.steps.terms import Mix
+from holdover.study.fit.path import choose_steps, is_linear
+from holdover.study.ranks import Dealer
+from holdover.study.records import TrajectoryRecord
+from holdover.study.references import Reference
+
+
+class Counts(NamedTuple):
+    """The steps to compute in a call's first trajectory on a schedule, and in each later one."""
+
+    first: int
+    later: int
+
+
+@dataclass
+class Group:
+    schedule: Schedule
+    later: bool
+    steps: int
+    computed: tuple[int, ...]
+    products: Tensor  # the Gram matrix of the recorded runs
+    anchor: str  # the term that the fit corrects
+    mixes: list[Mix] = field(default_factory=list)
+
+    @property
+    def is_open(self) -> bool:
+        return len(self.mixes) < len(self.computed)
+
+    def plan(self) -> Plan:
+        unfitted: list[Mix] = [{self.anchor: 1.0}] * (len(self.computed) - len(self.mixes))
+        mixes = (*self.mixes, *unfitted)
+        return Plan(steps=self.steps, computed=self.computed, later=self.later, mixes=mixes, schedule=self.schedule)
+
+
+def _is_alike(ours: TrajectoryRecord | Group, theirs: TrajectoryRecord) -> bool:
+    return (ours.later, ours.steps, ours.schedule) == (theirs.later, theirs.steps, theirs.schedule)
+
+
+def group_of(groups: list[Group], trajectory: TrajectoryRecord) -> int:
+    return next(at for at, group in enumerate(groups) if _is_alike(group, trajectory))
+
+
+def _new_group(members: list[TrajectoryRecord], products: Tensor, counts: Counts) -> Group:
+    first = members[0]
+    forced = [step for member in members for step in member.forced]
+    computed = choose_steps(products, counts.later if first.later else counts.first, forced, first.schedule.clipped)
+    # Over a long jump, a linear solver adds nothing to the other terms, and a plan without it runs faster.
+    # One that draws noise, however faint, must keep stepping, or whatever is drawn next would differ.
+    needs_solver = first.schedule.clipped or any(member.stochastic for member in members) or not is_linear(products)
+    anchor = "stepped" if needs_solver or 2 * len(computed) > first.steps else "latent0"
+    group = Group(first.schedule, first.later, first.steps, computed, products, anchor)
+    if len(computed) == group.steps:
+        group.mixes = list(group.plan().mixes)
+    return group
+
+
+def make_groups(dealer: Dealer, calibration: list[Reference], counts: Counts) -> list[Group]:
+    members: list[list[tuple[Reference, int, TrajectoryRecord]]] = []
+    for reference in calibration:
+        for index, trajectory in enumerate(reference.trajectories):
+            alike = next((each for each in members if _is_alike(each[0][2], trajectory)), None)
+            if alike is None:
+                alike = []
+                members.append(alike)
+            alike.append((reference, index, trajectory))
+
+    def own_sums() -> list[list[list[float]] | None]:
+        grams = [[reference.gram(at) for reference, at, _ in each if dealer.owns(reference.call)] for each in members]
+        return [torch.stack(each).sum(0).tolist() if each else None for each in grams]
+
+    groups = []
+    for each, sums in zip(members, zip(*dealer.ranks.gather(own_sums), strict=True), strict=True):
+        products = torch.tensor([share for share in sums if share is not None], dtype=torch.float64).sum(0)
+        groups.append(_new_group([trajectory for *_, trajectory in each], products, counts))
+    return groups

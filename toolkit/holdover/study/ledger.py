@@ -1,0 +1,183 @@
+"""A study's trials: made, kept in order, saved, and brought back."""
+
+import dataclasses
+
+from holdover.config import Config, Tuned
+from holdover.exact.keys import digest
+from holdover.study import progress
+from holdover.study.folder import Folder
+from holdover.study.metrics import Metric
+from holdover.study.records import TrialRecord
+from holdover.study.scoring import Candidate, Result, Scored, Scorer, is_against
+from holdover.study.split import NothingToScore, Split
+from holdover.study.trial import FEWER_STEPS, Trial
+
+_OLDER_CODE = " (older code)"
+
+
+def _names(candidate: Candidate) -> tuple[str, str]:
+    """A trial's label and kind."""
+    policy = candidate.config.steps
+    if candidate.fewer_steps is not None:
+        solver = "" if candidate.scheduler is None else f" of {type(candidate.scheduler).__name__}"
+        return f"Uncached, {candidate.fewer_steps} steps{solver}", FEWER_STEPS
+    if policy is None:
+        return "Exact caches only", "Exact caches"
+    return str(policy), type(policy).__name__
+
+
+def _behaviour(trial: Trial) -> str:
+    return digest([(result.record.output, result.masks) for result in trial.results]).hex()[:16]
+
+
+def _as_outdated(trial: Trial) -> Trial:
+    return dataclasses.replace(trial, label=trial.label + _OLDER_CODE, candidate=None, outdated=True)
+
+
+class Ledger:
+    """The trials of one lineage."""
+
+    def __init__(
+        self, lineage: str, split: Split, origin: Tuned, scorer: Scorer, folder: Folder, metrics: dict[str, Metric]
+    ) -> None:
+        self.trials: dict[str, Trial] = {}
+        self.split = split
+        self.origin = origin
+        self._prefix = f"trial-{lineage}-"
+        self._scorer = scorer
+        self._folder = folder
+        self._metrics = metrics
+
+    def _trial(self, label: str, kind: str, candidate: Candidate | None, results: list[Result], timed: bool) -> Trial:
+        return Trial(label, kind, candidate, results, timed, self._metrics, self.origin, remarks=self.split.remarks)
+
+    def score(self, candidate: Candidate, scored: list[Scored], timed: bool) -> Trial:
+        """A trial that is not entered."""
+        label, kind = _names(candidate)
+        # Untimed runs leave out all caches but the encoders', which is right only for the bit-identical ones.
+        timed = timed or candidate.config.prefix is not None
+        results = self._scorer.results(candidate, scored, timed, f"{'Timing' if timed else 'Scoring'} {label}")
+        return self._trial(label, kind, candidate, results, timed)
+
+    def _unseen(self, candidate: Candidate) -> list[Scored]:
+        return self.split.unseen(getattr(candidate.config.steps, "fitted_on", ()))
+
+    def _enter(self, key: str, trial: Trial) -> Trial:
+        candidate = trial.candidate
+        record = TrialRecord(
+            config=None,
+            fewer_steps=None,
+            timed=trial.timed,
+            calls=[result.reference.call.key for result in trial.results],
+            label=trial.label,
+            kind=trial.kind,
+        )
+        if candidate is None or candidate.has_own_code or candidate.scheduler is not None:
+            results = {result.reference.call.key: result.record for result in trial.results}
+            record = record.model_copy(
+                update={"results": results, "own_policy": bool(candidate and candidate.has_own_code)}
+            )
+        else:
+            record = record.model_copy(
+                update={"config": candidate.config.to_json(), "fewer_steps": candidate.fewer_steps}
+            )
+        if self._folder.record(self._prefix + key, TrialRecord) != record:
+            self._folder.put(self._prefix + key, record)
+        self.trials[key] = trial
+        return trial
+
+    def measure(self, candidate: Candidate, timed: bool) -> Trial:
+        if candidate.has_own_code:
+            return self._measure_own_code(candidate, timed)
+        known = self.trials.get(candidate.key)
+        if known is None or known.candidate is None or (timed and not known.timed):
+            return self._enter(candidate.key, self.score(candidate, self._unseen(candidate), timed))
+        if known.candidate != candidate:  # the same steps, which may know more of what they were fitted on
+            self.trials[candidate.key] = dataclasses.replace(known, candidate=candidate)
+        return self.trials[candidate.key]
+
+    def _measure_own_code(self, candidate: Candidate, timed: bool) -> Trial:
+        """It is run every time. If it behaves otherwise than before, the earlier trials of its kind are outdated."""
+        trial = self.score(candidate, self._unseen(candidate), timed)
+        key = f"{candidate.key}-{_behaviour(trial)}"
+        current = {name: each for name, each in self.trials.items() if each.kind == trial.kind and each.candidate}
+        behaves_otherwise = any(name != key and name.startswith(candidate.key) for name in current)
+        for name, each in current.items():
+            assert each.candidate is not None
+            is_redefined = type(each.candidate.config.steps) is not type(candidate.config.steps)
+            if each.candidate.has_own_code and (behaves_otherwise or is_redefined):
+                self.trials[name] = _as_outdated(each)
+        known = self.trials.get(key)
+        if known is not None and known.timed and not known.outdated and not trial.timed:
+            return known
+        return self._enter(key, trial)
+
+    def add(self, label: str, kind: str, outputs: dict[str, object], seconds: float) -> Trial:
+        """Enter another tool's outputs, by call."""
+        results = [
+            Result(reference, rows, self._scorer.given(reference, outputs[reference.call.key], seconds))
+            for reference, rows in self.split.unseen()
+        ]
+        return self._enter(f"added-{digest(label).hex()[:16]}", self._trial(label, kind, None, results, timed=True))
+
+    def _restore_results(self, key: str, record: TrialRecord) -> None:
+        scored = self.split.unseen()
+        if any(reference.call.key not in record.results for reference, _ in scored):
+            return
+        results = [Result(reference, rows, record.results[reference.call.key]) for reference, rows in scored]
+        trial = self._trial(record.label, record.kind, None, results, bool(record.timed))
+        if self._is_whole(trial):
+            self.trials[key] = _as_outdated(trial) if record.own_policy else trial
+        else:
+            self._give_up(key, trial)
+
+    def _restore_config(self, key: str, record: TrialRecord) -> None:
+        try:
+            candidate = Candidate(Config.from_json(record.config or ""), record.fewer_steps)
+        except ValueError:  # a version 1 file has no checksum to show its damage
+            return
+        references = [each.reference for each in self._unseen(candidate)]
+        was_scored = {reference.call.key for reference in references} <= set(record.calls)
+        for timed in (True, False):
+            is_saved = all(self._scorer.has_run(candidate, reference, timed) for reference in references)
+            if is_saved or (was_scored and timed == record.timed):
+                self.trials[key] = self.score(candidate, self._unseen(candidate), timed)
+                return
+
+    def restore(self) -> None:
+        """Bring back the saved trials that cover the present test calls. What is missing of them is run again."""
+        for name in self._folder.names(self._prefix):
+            key = name.removeprefix(self._prefix)
+            record = self._folder.record(name, TrialRecord)
+            if record is None or key in self.trials:
+                continue
+            try:
+                if record.config is None:
+                    self._restore_results(key, record)
+                else:
+                    self._restore_config(key, record)
+            except NothingToScore:
+                continue
+
+    def _is_whole(self, trial: Trial) -> bool:
+        present = {reference.call.key: reference for reference in self.split.test}
+        return all(
+            result.record.output in self._folder and is_against(result.record, present[result.reference.call.key])
+            for result in trial.results
+        )
+
+    def _give_up(self, key: str, trial: Trial) -> None:
+        progress.current().warn(f"The outputs of “{trial.label}” are lost, and cannot be made again. Score it anew.")
+        self.trials.pop(key, None)
+        self._folder.discard(self._prefix + key)
+
+    def repair(self) -> None:
+        """Run again whatever has lost an output or its reference."""
+        for key, trial in list(self.trials.items()):
+            if self._is_whole(trial):
+                continue
+            if trial.candidate is None:
+                self._give_up(key, trial)
+            else:
+                del self.trials[key]
+                self.measure(trial.candidate, trial.timed)

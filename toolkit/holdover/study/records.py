@@ -1,0 +1,66 @@
+"""What a study writes down about each reference, result and trial. Fields with defaults are absent from older files."""
+
+from pydantic import BaseModel, ConfigDict
+
+from holdover.steps.basis import Basis, Condition
+from holdover.steps.schedule import Schedule
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class TrajectoryRecord(Record):
+    schedule: Schedule
+    later: bool
+    steps: int
+    forced: list[int]
+    cosines: list[float]  # between the velocities of neighbouring steps
+    stochastic: bool
+
+
+class SampleRecord(Record):
+    blank: bool
+    marks: list[str]  # two samples that share one are the same
+
+
+class ReferenceRecord(Record):
+    seconds: float
+    denoiser_seconds: float
+    solver_seconds: float = 0.0
+    denoiser_calls: int
+    steps: int
+    size: int  # values in the output
+    trajectories: list[TrajectoryRecord]  # none where the pipeline's loop cannot be followed
+    conditions: dict[str, Condition]
+    notes: list[str]
+    basis: Basis | None = None
+    samples: list[SampleRecord] = []
+    output: str = ""  # a digest of its pixels
+    migrated: bool = False  # from version 1, whose results do not name that digest
+
+
+class ResultRecord(Record):
+    output: str  # its name in the folder
+    errors: list[list[float]]  # by sample and frame
+    against: str = ""  # the digest of the reference that they were taken against
+    seconds: float
+    denoiser_seconds: float | None = None
+    denoiser_calls: int | None = None
+    masks: list[str] = []
+    cosines: list[dict[int, float]] = []
+    notes: list[str] = []
+    scores: dict[str, list[float]] = {}  # other metrics, from the one rank that has the pixels
+
+
+class TrialRecord(Record):
+    """Either what can be run again, a config or a number of steps, or else the results themselves."""
+
+    config: str | None
+    fewer_steps: int | None
+    timed: bool | None = None
+    calls: list[str] = []  # the keys of those that it was scored on
+    label: str = ""
+    kind: str = ""
+    own_policy: bool = False
+    results: dict[str, ResultRecord] = {}  # by call
