@@ -34,7 +34,8 @@ def main() -> int:
         sys.exit("Holdover needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         sys.exit(__doc__)
-    (extra, command), (folder, python) = COMMANDS[sys.argv[1]], environment()
+    extra, command = COMMANDS[sys.argv[1]]
+    folder, python = environment()
     stamp = folder / f".holdover-{extra}"
     wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if not stamp.exists() or stamp.read_text() != wanted:

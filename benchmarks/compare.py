@@ -22,6 +22,7 @@ import torch
 import holdover
 from common import machine
 from holdover.files import replacing, write_text
+from holdover.pipeline.counting import CallCounter
 from holdover.pipeline.devices import timed
 from holdover.pipeline.private import execution_device
 from holdover.study.metrics import frame_errors, pixels, psnr
@@ -33,26 +34,17 @@ CALIBRATION = 8
 MOST = 0.42  # of the uncached work. Dearer settings, and so those that skip nothing, are not scored
 
 
-def count_blocks(denoiser: torch.nn.Module) -> list[int]:
-    """Counts the feed-forward layers or residual blocks that really run, beneath every cache's hooks."""
-    count = [0]
+def count_blocks(denoiser: torch.nn.Module) -> CallCounter:
+    """Counts the feed-forward layers or residual blocks that really run, by a layer beneath every cache's hooks."""
 
     def of_class(*names: str) -> list[torch.nn.Module]:
         return [module for module in denoiser.modules() if type(module).__name__ in names]
 
-    def counting(plain: type[torch.nn.Module]) -> type:
-        def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            count[0] += 1
-            return plain.forward(self, *args, **kwargs)
+    def first_layer(block: torch.nn.Module) -> torch.nn.Module:
+        return next(part for part in block.modules() if isinstance(part, torch.nn.Linear | torch.nn.Conv2d))
 
-        return type(plain.__name__, (plain,), {"forward": forward, "__module__": plain.__module__})
-
-    parts = of_class("FeedForward", "GLUMBConv")
-    if not parts:
-        parts = [block.get_submodule("conv1") for block in of_class("ResnetBlock2D")]
-    for part in parts:
-        part.__class__ = counting(type(part))
-    return count
+    blocks = of_class("FeedForward", "GLUMBConv") or of_class("ResnetBlock2D")
+    return CallCounter(map(first_layer, blocks))
 
 
 def unseen_prompts(model: str, stock: list[Call]) -> list[str]:
@@ -100,11 +92,11 @@ class Bench:
         self.uncached_blocks = uncached.blocks
 
     def run(self, call: Call, **changes: Any) -> Run:
-        before = self.blocks[0]
+        before = self.blocks.count
         work = functools.partial(holdover.run, self.pipe, call, output_type="np", **changes)
         output, seconds = timed(work, execution_device(self.pipe))
         frames = pixels(output[0])[0]
-        return Run(frames, seconds, blocks=self.blocks[0] - before)
+        return Run(frames, seconds, blocks=self.blocks.count - before)
 
     def reference(self, call: Call) -> np.ndarray:
         path = self.folder / f"reference-{call['seed']}.npy"

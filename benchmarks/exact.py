@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from common import race, run_parts, table
 from holdover import architectures
 from holdover.exact.keys import digest
 from holdover.exact.store import Store
+from holdover.pipeline.survey import Survey
 from holdover.pipeline.targets import text_modules
+from holdover.steps.request import model_basis
 
 
 def repeated_work() -> None:
     pipe, calls = holdover.demo()
-    names = text_modules(pipe.transformer)
+    names = text_modules(dict(pipe.transformer.named_modules()))
 
     def text_flops(**changes: Any) -> int:
         with FlopCounterMode(display=False) as counter:
@@ -27,7 +30,8 @@ def repeated_work() -> None:
             sum(each.values()) for name, each in counter.get_flop_counts().items() if name.partition(".")[2] in names
         )
 
-    needed, plain = text_flops(num_inference_steps=1, num_frames=4), text_flops()
+    needed = text_flops(num_inference_steps=1, num_frames=4)
+    plain = text_flops()
     with holdover.attach(pipe, holdover.Config(projections={"min_weight_bytes": 0})) as cache:
         cached = text_flops()
         holdover.run(pipe, calls[1])
@@ -65,9 +69,33 @@ def overhead() -> None:
     table(["Time with Config() over time without", "First request", "Repeated"], (row(n, *c) for n, c in cases.items()))
 
 
+def checks() -> None:
+    """What it costs to be sure of the pipeline: under `attach` with a plan, and at the start of a study's method."""
+
+    def row(model: str) -> list[str]:
+        pipe, calls = holdover.load(model)
+        study = holdover.Study(pipe, calls[:2], progress=False)
+        config = study.tune(steps=8).config
+        checked = copy.copy(pipe)
+        holdover.attach(checked, config)
+        runs: dict[str, Callable[[], object]] = {
+            "uncached": functools.partial(holdover.run, pipe, calls[0]),
+            "planned": functools.partial(holdover.run, checked, calls[0]),
+            "plan's check": lambda: model_basis(Survey(pipe)),
+            "study's check": study.prepare,
+        }
+        times = race(runs, 7)
+        shares = [times["plan's check"] / times["planned"], times["study's check"] / times["uncached"]]
+        return [model, *(f"{share:.1%}" for share in shares)]
+
+    header = ["Model", "A plan's check, of an 8-step call", "A study's check, of an uncached call"]
+    table(header, map(row, ["demo", "google/ddpm-cifar10-32"]))
+
+
 def lookups() -> None:
     def workload(entries: int) -> Any:
-        store, keys = Store(entries * 100, "cyclic"), [digest(n) for n in range(entries * 2)]
+        store = Store(entries * 100, "cyclic")
+        keys = [digest(n) for n in range(entries * 2)]
         for key in keys:
             store.put(key, True, 100)
             assert store.bytes <= store.budget
@@ -91,4 +119,4 @@ def full_size() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(full_size, repeated_work, overhead, lookups)
+    run_parts(full_size, repeated_work, overhead, checks, lookups)

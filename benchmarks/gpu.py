@@ -26,9 +26,13 @@ from holdover.engine import UNCACHED, Engine
 from holdover.pipeline.devices import timed
 from holdover.pipeline.hooks import Hooks
 from holdover.pipeline.parts import bind, denoisers
+from holdover.pipeline.private import Pipeline
+from holdover.pipeline.survey import Survey
 from holdover.pipeline.targets import projection_modules, weight_bytes
+from holdover.steps.basis import Basis
 from holdover.steps.plan import Plan
-from holdover.steps.request import Request
+from holdover.steps.request import Request, model_basis
+from holdover.steps.schedule import Schedule
 from prefix import encode_only, layerwise, prompts
 
 PERIOD = 4  # a plan computes every fourth step
@@ -46,6 +50,7 @@ HEADER = [
     "Plan over its steps' share",
     "Compiled",
     "Plan over as many uncached steps",
+    "Plan's check of the model over the plan's time",
     "Host waits: the plan's, the pipeline's",
     "Bit-identical",
     "Time with Config()",
@@ -54,22 +59,27 @@ HEADER = [
 ]
 
 
-def timing_plan(pipe: Any, call: dict[str, Any]) -> holdover.FittedPlan:
-    """A plan with made-up weights, which costs what a fitted one does."""
-    requests: list[Request] = []
+def timing_plan(pipe: Pipeline, call: dict[str, Any]) -> holdover.FittedPlan:
+    """A plan with made-up weights, which costs what a fitted one does, its checks included."""
+    seen: list[tuple[Schedule, Basis]] = []
 
     def start(request: Request) -> holdover.Trajectory:
-        requests.append(request)
+        seen.append((request.schedule, request.basis))
         steps = len(request.schedule.timesteps)
         return holdover.FixedMask.even(1, steps).start(steps)
 
+    arguments = {name: value for name, value in call.items() if name != "seed"}
     with Hooks() as hooks:
-        Engine(UNCACHED).run(pipe, hooks, pipe, bind(pipe, (), {k: v for k, v in call.items() if k != "seed"}), start)
-    terms = [f"{name}{view}" for name in ("first", "latent0", "velocity0") for view in ("", ".blur", ".mean")]
-    mix, steps = dict.fromkeys(terms, 0.01) | {"latent0": 0.9}, len(schedules[0].timesteps)
+        Engine(UNCACHED).call(pipe, hooks, pipe, bind(pipe, (), arguments), start)
+    schedule, basis = seen[0]
+    is_spatial = len(basis.shapes[0]) >= 3
+    views = ("", ".blur", ".mean") if is_spatial else ("",)
+    terms = [f"{name}{view}" for name in ("first", "latent0", "velocity0") for view in views]
+    mix = {name: 0.01 + at / 1000 for at, name in enumerate(terms)} | {"latent0": 0.9}
+    steps = len(schedule.timesteps)
     computed = tuple(range(0, steps, PERIOD))
-    plan = Plan(steps=steps, computed=computed, mixes=(mix,) * len(computed), schedule=schedules[0])
-    return holdover.FittedPlan(plans=(plan,))
+    plan = Plan(steps=steps, computed=computed, mixes=(mix,) * len(computed), schedule=schedule)
+    return holdover.FittedPlan(plans=(plan,), basis=basis)
 
 
 def host_waits(run: Callable[[], Any]) -> str:
@@ -86,16 +96,26 @@ def host_waits(run: Callable[[], Any]) -> str:
     return f"{ours}, {len(places) - ours}"
 
 
-def worth_offloading(pipe: Any) -> bool:
+def worth_offloading(pipe: Pipeline) -> bool:
     models = denoisers(pipe).values()
-    projections = sum(weight_bytes(part) for model in models for part in projection_modules(model).values())
-    return projections > 0.1 * sum(map(weight_bytes, models))
+    projections = [part for model in models for part in projection_modules(dict(model.named_modules())).values()]
+    return sum(map(weight_bytes, projections)) > 0.1 * sum(map(weight_bytes, models))
 
 
-def measure(pipe: Any, call: dict[str, Any], device: torch.device, compiled: bool) -> list[str]:
+def compile_denoisers(pipe: Pipeline, backend: str) -> None:
+    models: list[Any] = list(denoisers(pipe).values())
+    for model in models:
+        try:
+            model.compile_repeated_blocks(backend=backend)
+        except ValueError:  # it names none
+            model.compile(backend=backend)
+
+
+def measure(pipe: Pipeline, call: dict[str, Any], device: torch.device, compiled: bool) -> list[str]:
     cuda = device.type == "cuda"
     plan = timing_plan(pipe, call)  # also the warm-up
-    count, share = plan.counts[0], plan.counts[0] / plan.plans[0].steps
+    count = plan.counts[0]
+    share = plan.counts[0] / plan.plans[0].steps
     run = functools.partial(holdover.run, pipe, call)
     outputs: list[torch.Tensor] = []
     peaks: list[str] = []
@@ -118,9 +138,12 @@ def measure(pipe: Any, call: dict[str, Any], device: torch.device, compiled: boo
         peaks.append(f"{torch.cuda.max_memory_allocated() / 1e9:.1f}")
         return taken
 
-    plain, fewer = seconds_and_peak(), seconds(functools.partial(run, num_inference_steps=count))
+    plain = seconds_and_peak()
+    fewer = seconds(functools.partial(run, num_inference_steps=count))
     with holdover.attach(pipe, UNCACHED.replace(steps=plan)):
-        waits, planned = host_waits(run) if cuda else "-", seconds()
+        waits = host_waits(run) if cuda else "-"
+        planned = seconds()
+    check = statistics.median(timed(lambda: model_basis(Survey(pipe)), device)[1] for _ in range(9))
     exact = []
     # Offloading is timed only where the projections are a real share of the weights.
     for offload in (False, True) if worth_offloading(pipe) else (False,):
@@ -129,20 +152,18 @@ def measure(pipe: Any, call: dict[str, Any], device: torch.device, compiled: boo
             exact.append(f"{seconds_and_peak() / plain:.3f}")
     ratio = "-"
     if compiled:
-        for denoiser in denoisers(pipe).values():
-            compile_ = denoiser.compile_repeated_blocks if denoiser._repeated_blocks else denoiser.compile
-            compile_(backend="inductor" if cuda else "eager")
+        compile_denoisers(pipe, "inductor" if cuda else "eager")
         run(num_inference_steps=2)
         full = seconds()
         with holdover.attach(pipe, UNCACHED.replace(steps=plan)):
             run()  # hooking a model that is compiled whole compiles it once more
             ratio = f"{seconds() / full / share:.3f}"
     same = all(torch.equal(outputs[0], output) for output in outputs)
-    times = [f"{planned / plain / share:.3f}", ratio, f"{planned / fewer:.3f}"]
+    times = [f"{planned / plain / share:.3f}", ratio, f"{planned / fewer:.3f}", f"{check / planned:.3f}"]
     return [*times, waits, str(same), *[*exact, "-"][:2], ", ".join(peaks) or "-"]
 
 
-def build(name: str, args: argparse.Namespace, device: torch.device) -> tuple[Any, dict[str, Any]]:
+def build(name: str, args: argparse.Namespace, device: torch.device) -> tuple[Pipeline, dict[str, Any]]:
     if args.model:
         pipe, (call, *_) = holdover.load(args.model, device=str(device), output_type="latent")
     else:
@@ -169,7 +190,8 @@ def main() -> int:
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--model", help="time this checkpoint instead: a hub name or a folder")
     parser.add_argument("--minutes", type=float, default=8, help="later rows are cut short to end within this")
-    args, began = parser.parse_args(), time.monotonic()
+    args = parser.parse_args()
+    began = time.monotonic()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cpu" and not args.small:
         parser.error("there is no CUDA device. Use --small to try the benchmark on the CPU.")

@@ -25,7 +25,8 @@ def first_picture(tuner: holdover.Tuner, control: Any, value: Any) -> float:
     seen: list[float] = []
     pictures = tuner.results.viewer.pictures
     pictures.observe(note := lambda _: seen.append(time.perf_counter()), "value")
-    began, control.value = time.perf_counter(), value
+    began = time.perf_counter()
+    control.value = value
     tuner.wait()
     pictures.unobserve(note, "value")
     return seen[0] - began
@@ -34,7 +35,8 @@ def first_picture(tuner: holdover.Tuner, control: Any, value: Any) -> float:
 def widget() -> None:
     pipe, calls = holdover.demo()
     study = holdover.Study(pipe, calls[:3], progress=False)
-    tuner, rows = holdover.Tuner(study).wait(), []
+    tuner = holdover.Tuner(study).wait()
+    rows = []
     uncached = statistics.median(reference.seconds for reference in study.references)
     moves = {
         "FittedPlan": (tuner.controls["FittedPlan"].steps, (12, 13)),
@@ -57,9 +59,10 @@ def sweep() -> None:
         for gap in np.linspace(-3, -1, 5)
         for n in range(2, 7)
     ]
-    blocks[0] = 0
-    separately = sum(trial.denoiser_calls for trial in study.sweep(grid))
-    shared = blocks[0] / len(pipe.transformer.blocks)
+    with study.working():
+        blocks.count = 0
+        separately = sum(trial.denoiser_calls for trial in study.sweep(grid))
+    shared = blocks.count / len(pipe.transformer.blocks)
     print(f"\n25 settings make {shared:.0f} denoiser calls, not {separately:.0f}: {1 - shared / separately:.0%} fewer")
 
 

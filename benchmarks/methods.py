@@ -158,7 +158,7 @@ class DiffusersCache(Method):
     def __init__(self, pipe: diffusers.DiffusionPipeline, calibration: list[Call]) -> None:
         super().__init__(pipe, calibration)
         if self.chunked:
-            block_class = type(self.denoiser.blocks[0])
+            block_class = type(self.denoiser.blocks.count)
             TransformerBlockRegistry.register(block_class, TransformerBlockMetadata(0, None))
 
     def _between_chunks(self, pipe: diffusers.DiffusionPipeline, step: int, *_: object) -> dict[str, torch.Tensor]:

@@ -50,7 +50,8 @@ def main() -> None:
         filter(None, [args.quick and QUICK, args.device and f"OPTIONS = {{'device': {args.device!r}}}", args.set])
     )
     for path in paths:
-        notebook, began = nbformat.read(path, 4), time.monotonic()
+        notebook = nbformat.read(path, 4)
+        began = time.monotonic()
         for cell in notebook.cells:
             if extra and "parameters" in cell.metadata.get("tags", ()):
                 cell.source += f"\n{extra}"

@@ -88,7 +88,8 @@ def layerwise(pipe: Any, settings: dict[str, Any], make: Callable[[], dict[str, 
 if __name__ == "__main__":
     print(machine())
     pipe = encode_only(transformers.AutoModel.from_pretrained(MODEL, dtype=torch.float32))
-    short, repeated = prompts(0, 32)(), prompts(208, 32)()
+    short = prompts(0, 32)()
+    repeated = prompts(208, 32)()
     cases = {
         "Repeated prompt of 240 tokens": (holdover.Config(), lambda: repeated),
         "Repeated prompt of 32 tokens": (holdover.Config(), lambda: short),

@@ -15,13 +15,16 @@ def cifar() -> None:
     blocks = count_blocks(pipe.unet)
     calls = [{"batch_size": 8, "seed": 0}, {"batch_size": 16, "seed": 1}]
     study = holdover.Study(pipe, calls, fit=1, progress=False).prepare()
-    blocks[0] = 0
+    blocks.count = 0
     holdover.run(pipe, {"num_inference_steps": 1})
-    a_call, rows = blocks[0], []
+    a_call = blocks.count
+    rows = []
     for steps in (6, 10, None):
-        blocks[0] = 0
-        policy = study.fit(steps) if steps else holdover.VelocitySkip()
-        fit_calls, trial = blocks[0] / a_call, study.evaluate(policy)
+        with study.working():  # whose check of the pipeline is no part of the fit
+            blocks.count = 0
+            policy = study.fit(steps) if steps else holdover.VelocitySkip()
+        fit_calls = blocks.count / a_call
+        trial = study.evaluate(policy)
         batch = f"{trial.speedup:.2f}x ({trial.speedup * trial.steps / 50:.0%})"
         rows.append([policy, f"{trial.steps:g}", f"{trial.psnr:.1f}", f"{trial.worst():.1f}", batch, f"{fit_calls:g}"])
     table(
@@ -54,8 +57,10 @@ def conditions(steps: int = 6) -> None:
         ),
     )
 
-    tolerance, plans.TOLERANCE = plans.TOLERANCE, 1.0  # to see what lies beyond it
-    even, rows = np.linspace(0.999, 0, 51)[:-1], []
+    tolerance = plans.TOLERANCE
+    plans.TOLERANCE = 1.0  # to see what lies beyond it
+    even = np.linspace(0.999, 0, 51)[:-1]
+    rows = []
     for gap in (tolerance, 5 * tolerance):
         shift = 1 + 4 * gap  # moves the middle of the schedule by `gap`
         study = study_at(guidance_scale=3.5, sigmas=shift * even / (1 + (shift - 1) * even))

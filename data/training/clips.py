@@ -28,7 +28,8 @@ def prompt(scene: Scene) -> str:
 def coverage(shape: str, centres: Tensor, radius: float) -> Tensor:
     """Anti-aliased masks (frames, height, width) on a canvas that wraps round. Shapes of one radius have equal area."""
     offsets = (torch.arange(SIZE) + 0.5 - centres[:, :, None] + SIZE / 2) % SIZE - SIZE / 2
-    x, y = offsets[:, 0, None, :], offsets[:, 1, :, None]
+    x = offsets[:, 0, None, :]
+    y = offsets[:, 1, :, None]
     if shape == "circle":
         distance = (x**2 + y**2).sqrt() - radius
     elif shape == "square":

@@ -39,7 +39,8 @@ def optimise(model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: flo
         if p.ndim > 1 and min(p.flatten(1).shape) >= 32 and "shared" not in name
     }
     adam = torch.optim.Adam([p for p in model.parameters() if p not in hidden], betas=(0.9, 0.98))
-    start, total = time.monotonic(), 0.0
+    start = time.monotonic()
+    total = 0.0
     for step in range(1, steps + 1):
         now = rate * min(step / 50, 1, (steps + 1 - step) / (0.7 * steps))
         model.zero_grad()
@@ -75,9 +76,11 @@ def train_autoencoder(out: Path, steps: int) -> None:
     optimise(vae, loss, steps, 4e-3)
     with torch.no_grad():
         # The loss never reads the variance head, so pin it to a near-certain posterior.
-        head, z = vae.encoder[-1], vae.config.z_dim
+        head = vae.encoder[-1]
+        z = vae.config.z_dim
         assert isinstance(head, nn.Conv2d) and head.bias is not None
-        head.weight[z:], head.bias[z:] = 0.0, -9.0
+        head.weight[z:] = 0.0
+        head.bias[z:] = -9.0
         std, mean = torch.std_mean(vae.encode(frames(512)).latent_dist.mean, dim=(0, 2, 3, 4))
     vae.register_to_config(latents_mean=mean.tolist(), latents_std=[std.square().mean().sqrt().item()] * z)
     vae.save_pretrained(out / "vae")
@@ -102,7 +105,8 @@ def encode_clips(vae: FrameAutoencoder, count: int) -> Tensor:
 
 
 def train_denoiser(out: Path, steps: int, batch: int = 24) -> None:
-    vae, tokenizer = FrameAutoencoder.from_pretrained(out / "vae"), build_tokenizer()
+    vae = FrameAutoencoder.from_pretrained(out / "vae")
+    tokenizer = build_tokenizer()
     encoder = UMT5EncoderModel(
         UMT5Config(vocab_size=len(tokenizer), d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4, dropout_rate=0)
     )
@@ -125,7 +129,8 @@ def train_denoiser(out: Path, steps: int, batch: int = 24) -> None:
     first_at, long_at, mid_at, last_at, chunk_at = torch.arange(1 + past + CHUNK)[None].split([1, *HISTORY, CHUNK], 1)
 
     def loss() -> Tensor:
-        picks, chunks = torch.randint(len(latents), (batch,)), torch.multinomial(CHUNK_ODDS, batch, replacement=True)
+        picks = torch.randint(len(latents), (batch,))
+        chunks = torch.multinomial(CHUNK_ODDS, batch, replacement=True)
         # As in the pipeline: history before the first frame is zero, and short history is the first and last frame.
         clean = latents[picks]
         seen = F.pad(clean + 0.15 * torch.rand(batch, 1, 1, 1, 1) * torch.randn_like(clean), (0, 0, 0, 0, past, 0))

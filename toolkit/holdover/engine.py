@@ -124,7 +124,7 @@ class Engine:
             raise Mismatch(text)
         self._note(Note(Kind.OUTSIDE, text, topic=" ".join(differences)))
 
-    def run(
+    def call(
         self,
         pipe: Pipeline,
         hooks: Hooks,
@@ -151,7 +151,7 @@ class Engine:
 
         hooks.around_callbacks(call, around_callback)
         try:
-            return hooks.run(forward, call)
+            return hooks.call_pipeline(forward, call)
         finally:
             self._add(stepper)
 

@@ -57,7 +57,7 @@ class Attachment:
 
     def __call__(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         with Hooks() as hooks:
-            return self._engine.run(self._pipe, hooks, forward, bind(self._pipe, args, kwargs))
+            return self._engine.call(self._pipe, hooks, forward, bind(self._pipe, args, kwargs))
 
     def detach(self) -> None:
         """Leave the pipeline as it was and free every cached byte. The report keeps its counts."""

@@ -11,7 +11,7 @@ from holdover.exact.memo import Memo, Recalled
 from holdover.exact.store import Eviction, Store
 from holdover.exact.weights import Weights
 from holdover.pipeline import private
-from holdover.pipeline.hooks import Hooks
+from holdover.pipeline.hooks import Args, Forward, Handler, Hooks, Kwargs
 from holdover.pipeline.placement import is_offloaded_whole, offload_obstacle
 from holdover.pipeline.survey import Survey
 from holdover.pipeline.values import clone, nbytes
@@ -50,6 +50,7 @@ class Scope:
         self._weights: list[Weights] = []
         self._encoders: dict[str, Weights] = {}
         self._distrusted = False
+        self._is_in_model = False
 
     def watch(self, modules: dict[str, nn.Module], portable: bool) -> Weights:
         self._weights.append(Weights(modules, self.survey, portable))
@@ -59,7 +60,6 @@ class Scope:
         """One check of an entire model, for every cache that needs it. Raises `Unkeyable` if there can be none."""
         if torch.is_grad_enabled():
             raise Unkeyable(GRADIENTS)
-        self.call_model()
         self.catch_up()
         if reason := offload_obstacle(self.survey.parts(model).values()):
             raise Unkeyable(reason)
@@ -72,12 +72,23 @@ class Scope:
         """The user's code is about to run, and may change any weight, option or tensor."""
         self._distrusted = True
 
-    def call_model(self) -> None:
-        """A model is about to run. Any code of the user's in the pipeline may have run since the last one."""
-        if self.survey.has_users_code:
-            self.distrust()
-        if torch.is_inference_mode_enabled():  # where tensors do not count their edits
-            self.known.forget()
+    def intercept_model(self, model: nn.Module, handler: Handler, method: str = "__call__") -> None:
+        """Hook a whole model. Any code of the user's in the pipeline may have run since the last one returned."""
+
+        def enter(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+            if self._is_in_model:  # another cache's hook came first
+                return handler(forward, args, kwargs)
+            if self.survey.has_users_code:
+                self.distrust()
+            if torch.is_inference_mode_enabled():  # where tensors do not count their edits
+                self.known.forget()
+            self._is_in_model = True
+            try:
+                return handler(forward, args, kwargs)
+            finally:
+                self._is_in_model = False
+
+        self.hooks.intercept(model, enter, method)
 
     def catch_up(self) -> None:
         """Before a model's first lookup: forget whatever the user's code may have changed."""

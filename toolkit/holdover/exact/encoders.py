@@ -35,7 +35,7 @@ class EncoderCache(ExactCache):
                 methods[name] = "encode"
         for name, method in methods.items():
             model = getattr(scope.pipe, name)
-            scope.hooks.intercept(model, functools.partial(self._encode, scope, name, model), method)
+            scope.intercept_model(model, functools.partial(self._encode, scope, name, model), method)
         if not methods:
             self.step_aside("the pipeline has no encoder")
 

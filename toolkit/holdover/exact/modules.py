@@ -53,7 +53,7 @@ class DenoiserHooks:
         self._weights = scope.watch(modules, portable)
         self._keys: dict[str, bytes] | None = None
         self._inspector = scope.survey.inspector  # under which `obstacle` last found nothing
-        scope.hooks.intercept(denoiser, self._denoise)
+        scope.intercept_model(denoiser, self._denoise)
         for name, module in modules.items():
             scope.hooks.intercept(module, functools.partial(self._run_module, name))
 
@@ -64,7 +64,6 @@ class DenoiserHooks:
 
     def _denoise(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         self._keys = None  # read at the first module, where the weights are on the device and LoRA is scaled
-        self._scope.call_model()
         return forward(*args, **kwargs)
 
     def _run_activation(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:

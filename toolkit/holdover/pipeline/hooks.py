@@ -106,7 +106,7 @@ class Hooks(ExitStack):
         install = _shadow if on_instance else _swap
         self.callback(install(obj, method, gate))
 
-    def run(self, forward: Forward, call: inspect.BoundArguments) -> Any:
+    def call_pipeline(self, forward: Forward, call: inspect.BoundArguments) -> Any:
         """Make the pipeline call. `call_site` reads the stack no further than this frame."""
         return forward(*call.args, **call.kwargs)
 
@@ -157,7 +157,7 @@ def call_site() -> tuple[tuple[CodeType, int], ...]:
     """The lines of pipeline code that led to the current call. They tell guidance branches apart."""
     lines = []
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not Hooks.run.__code__:
+    while frame is not None and frame.f_code is not Hooks.call_pipeline.__code__:
         lines.append((frame.f_code, frame.f_lineno))
         frame = frame.f_back
     return tuple(lines[1:])

@@ -109,8 +109,8 @@ class PrefixCache(ExactCache):
                 return self._encode(scope, request, chains)
             return forward(*args, **kwargs)
 
-        scope.hooks.intercept(decoder, decode)
-        scope.hooks.intercept(encoder, catch_ids)
+        scope.intercept_model(decoder, decode)
+        scope.intercept_model(encoder, catch_ids)
 
     def _chains(self, request: _Request, encoder_key: bytes) -> list[list[bytes]]:
         """The block keys of each prompt."""

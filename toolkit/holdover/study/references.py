@@ -102,8 +102,8 @@ class References:
         """Run every model once at this call's sizes, so that no timing holds first-use costs. Returns its steps."""
         if call.group not in self._steps:
             with np.errstate(invalid="ignore"):
-                run = self._runner.run(call, Engine(UNCACHED, measuring=True), start=_first_step_only)
-            self._steps[call.group] = sum(map(len, run.masks))
+                done = self._runner.execute(call, Engine(UNCACHED, measuring=True), start=_first_step_only)
+            self._steps[call.group] = sum(map(len, done.masks))
         return self._steps[call.group]
 
     def saved(self, lineage: str, call: Call) -> Reference | None:
@@ -120,23 +120,23 @@ class References:
         steps = itertools.count(1)
         random = random_state(runner.device)
         engine = Engine(UNCACHED, measuring=True)
-        run = runner.run(call, engine, start=recording.start, observe=lambda _: reach(next(steps) / expected))
-        output, finite = pixels(run.output)
+        done = runner.execute(call, engine, start=recording.start, observe=lambda _: reach(next(steps) / expected))
+        output, finite = pixels(done.output)
         if not finite:
             raise ValueError(f"The uncached pipeline gives NaN or infinity for {call}. Try another dtype.")
         trajectories: list[TrajectoryRecord] = []
         tensors: dict[str, Tensor] = {}
-        if not any(note.kind is Kind.UNFOLLOWED for note in run.notes):
+        if not any(note.kind is Kind.UNFOLLOWED for note in done.notes):
             trajectories, tensors = recording.result(list(map(is_blank, output)))
-        notes = [note.text for note in run.notes]
+        notes = [note.text for note in done.notes]
         if random != random_state(runner.device):
             notes.append("The global random generator moved during a reference, so seeds may not fix the output.")
         record = ReferenceRecord(
-            seconds=run.seconds - recording.seconds,
-            denoiser_seconds=run.denoiser_seconds,
-            solver_seconds=run.solver_seconds,
-            denoiser_calls=run.denoiser_calls,
-            steps=sum(map(len, run.masks)),
+            seconds=done.seconds - recording.seconds,
+            denoiser_seconds=done.denoiser_seconds,
+            solver_seconds=done.solver_seconds,
+            denoiser_calls=done.denoiser_calls,
+            steps=sum(map(len, done.masks)),
             size=output.size,
             trajectories=trajectories,
             conditions=call_conditions(runner.pipe, call.bound(runner.pipe)),

@@ -110,10 +110,11 @@ def replay(runner: Runner, reference: Reference, depth: Depth) -> Replay:
     """A reference whose loop could not be followed has no steps to check, and is run whole."""
     session = _Session(reference, depth)
     is_whole = depth is Depth.WHOLE or not reference.trajectories
+    start = None if is_whole else session.start
     with np.errstate(invalid="ignore"):
-        run = runner.run(reference.call, Engine(UNCACHED, measuring=True), start=None if is_whole else session.start)
-    if run.output is not None:
-        output = pixels(run.output)[0]
+        done = runner.execute(reference.call, Engine(UNCACHED, measuring=True), start=start)
+    if done.output is not None:
+        output = pixels(done.output)[0]
         session.seen.append(digest(output))
         session.matches &= np.array_equal(output, reference.folder.tensor(reference.name, "output"))
     return Replay(session.matches, digest(session.seen), session.first, session.bases)

@@ -41,7 +41,7 @@ class Share(enum.Enum):
 
 
 @dataclass
-class Run:
+class Execution:
     output: Any  # None if the run ended early
     seconds: float
     denoiser_seconds: float
@@ -135,7 +135,7 @@ class Runner:
         for module, name in names.items():
             hooks.intercept(module, functools.partial(denoise, name))
 
-    def run(
+    def execute(
         self,
         call: Call,
         engine: Engine,
@@ -145,7 +145,7 @@ class Runner:
         observe: Observer | None = None,
         scheduler: Scheduler = None,
         output_type: str | None = "np",
-    ) -> Run:
+    ) -> Execution:
         progress.check()
         with locked(self.pipe):
             pipe = self._subject(call, engine.config, scheduler)
@@ -159,7 +159,7 @@ class Runner:
 
             def work() -> Any:
                 with suppress(StopRun), _tidying_up(pipe):
-                    return engine.run(pipe, hooks, uncached, bound, start, observe)[0]
+                    return engine.call(pipe, hooks, uncached, bound, start, observe)[0]
                 return None
 
             with Hooks() as hooks, torch.no_grad(), private.no_progress_bar(pipe):
@@ -167,7 +167,7 @@ class Runner:
                 self._hook_denoisers(pipe, hooks, call, share, in_denoiser)
                 output, seconds = timed(work, device)
             self.after_run()
-        return Run(
+        return Execution(
             output=output,
             seconds=seconds,
             denoiser_seconds=in_denoiser.total(),

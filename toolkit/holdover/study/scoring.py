@@ -149,21 +149,21 @@ class Scorer:
             self._references.warm_up(reference.call)
         engine = timing or runner.untimed_engine(candidate.config)
         share = Share.NEVER if timing else Share.IF_EXACT
-        run = runner.run(call, engine, share=share, observe=observe, scheduler=candidate.scheduler)
-        kept = self._decoded[latents] if run.output is None else self._keep(reference, run.output)
+        done = runner.execute(call, engine, share=share, observe=observe, scheduler=candidate.scheduler)
+        kept = self._decoded[latents] if done.output is None else self._keep(reference, done.output)
         if may_skip_decoding:
             self._decoded[latents] = kept
-        seconds, denoiser_seconds = reference.estimate(run.denoiser_calls, run.solver_steps)
+        seconds, denoiser_seconds = reference.estimate(done.denoiser_calls, done.solver_steps)
         return ResultRecord(
             output=kept.output,
             errors=kept.errors,
             against=reference.record.output,
-            seconds=run.seconds if timing else seconds,
-            denoiser_seconds=run.denoiser_seconds if timing else denoiser_seconds,
-            denoiser_calls=run.denoiser_calls,
-            masks=run.masks,
-            cosines=run.cosines,
-            notes=[*kept.notes, *(note.text for note in run.notes)],
+            seconds=done.seconds if timing else seconds,
+            denoiser_seconds=done.denoiser_seconds if timing else denoiser_seconds,
+            denoiser_calls=done.denoiser_calls,
+            masks=done.masks,
+            cosines=done.cosines,
+            notes=[*kept.notes, *(note.text for note in done.notes)],
         )
 
     def has_run(self, candidate: Candidate, reference: Reference, timed: bool) -> bool:

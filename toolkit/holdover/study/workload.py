@@ -93,7 +93,7 @@ def record(pipe: Pipeline, calls: Sequence[CallSpec | Call], config: Config | No
     progress.current().begin("Recording lookups", len(calls))
     with contextlib.closing(engine):
         for done, call in enumerate(calls, 1):
-            runner.run(call if isinstance(call, Call) else Call.parse(call), engine, output_type=None)
+            runner.execute(call if isinstance(call, Call) else Call.parse(call), engine, output_type=None)
             for name, cache in engine.caches.items():
                 traces[name].append(cache.trace)
             progress.current().reach(done)

@@ -89,7 +89,7 @@ def _probe(runner: Runner, reference: Reference, groups: list[Group]) -> list[Fi
         return _Probe(groups[places[index]], reference, index, functools.partial(found, index))
 
     if open_indices:
-        runner.run(reference.call, runner.untimed_engine(), share=Share.ALWAYS, start=start)
+        runner.execute(reference.call, runner.untimed_engine(), share=Share.ALWAYS, start=start)
     return findings
 
 

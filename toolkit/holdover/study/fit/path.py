@@ -13,7 +13,8 @@ MAX_CANDIDATES = 128  # the search is cubic in them
 RIDGE = 1e-6
 # An error grows more the less of the picture is decided, and one long jump does more harm than two short ones.
 # Both were chosen on four small models. See docs/benchmarks.md.
-GROWTH, POWER = 3, 4
+GROWTH = 3
+POWER = 4
 
 
 def regress(products: Tensor, targets: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -41,13 +42,15 @@ def choose_steps(products: Tensor, count: int, forced: Sequence[int] = (), clipp
     Its nodes are pairs of successive computed steps. An edge costs the error of predicting the next computed
     step's latent from the latents and velocities at that pair and at step 0, weighted by how far it will grow.
     """
-    steps, needed = len(products) // 2, {0, *forced}
+    steps = len(products) // 2
+    needed = {0, *forced}
     spread = min(steps, max(MAX_CANDIDATES, count))
     nodes = sorted(needed | {i * steps // spread for i in range(spread)})
     count = max(count, len(needed))
     if count >= len(nodes):
         return tuple(nodes)
-    at, ends = torch.tensor(nodes), torch.tensor([*nodes, steps])
+    at = torch.tensor(nodes)
+    ends = torch.tensor([*nodes, steps])
     previous, current = torch.meshgrid(at, at, indexing="ij")
     latents = torch.stack([previous, current, torch.zeros_like(current)], -1)
     # The latent after a step holds its clipped clean estimate, which the plan will have as a term.
@@ -60,7 +63,8 @@ def choose_steps(products: Tensor, count: int, forced: Sequence[int] = (), clipp
     limit = torch.tensor([min(step for step in [*needed, steps] if step > node) for node in nodes])
     cost[:, (ends <= at[:, None]) | (ends > limit[:, None])] = torch.inf
 
-    best, choices = torch.full((len(nodes), len(nodes)), torch.inf, dtype=cost.dtype), []
+    best = torch.full((len(nodes), len(nodes)), torch.inf, dtype=cost.dtype)
+    choices = []
     best[0, 0] = 0
     for _ in range(count - 1):
         best, choice = (best[..., None] + cost[..., :-1]).min(0)
