@@ -43,6 +43,8 @@ OTHER_CONDITIONS = {
     "a merged LoRA": (merge_lora, {}, "other weights"),
     "other weights": (lambda pipe: setattr(pipe, "unet", zoo.unet().eval()), {}, "other weights"),
     "FreeU": (lambda pipe: pipe.enable_freeu(0.9, 0.2, 1.2, 1.4), {}, "model options"),
+    "FreeU in whole numbers": (lambda pipe: pipe.enable_freeu(2, 2, 3, 3), {}, "model options"),
+    "tiling": (lambda pipe: setattr(pipe.unet.conv_in, "padding_mode", "circular"), {}, "model options"),
     "quantized weights": (lambda pipe: quantizers.gguf(pipe.unet.mid_block), {}, "other weights"),
     "three times the default size": (None, {"height": 48, "width": 48}, "a latent of 4x24x24, tuned on 4x8x8"),
     "a larger latent": (None, {"latents": torch.ones(1, 4, 16, 8)}, "a latent of 4x16x8"),
@@ -252,3 +254,26 @@ def test_other_perturbed_layers(sd):
     pag.set_pag_applied_layers("down")
     (warning,), _ = told(pag, call, config)
     assert "pag_applied_layers" in warning
+
+
+def test_two_adapters_whose_scales_are_exchanged(sd):
+    pipe, call = sd
+    for name in "ab":
+        pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False), name)
+    pipe.set_adapters(["a", "b"], [1.0, 0.1])
+    config = Config(steps=study_of(pipe, call).fit(3))
+    pipe.set_adapters(["a", "b"], [0.1, 1.0])
+    assert "other weights" in told(pipe, call, config)[0][0]
+
+
+def test_two_experts_that_are_exchanged():
+    pipe, call = zoo.build("wan22")
+    config = Config(steps=study_of(pipe, call).fit(3))
+    pipe.transformer, pipe.transformer_2 = pipe.transformer_2, pipe.transformer
+    assert "other weights" in told(pipe, call, config)[0][0]
+
+
+def test_an_argument_that_is_a_list():
+    pipe, call = zoo.build("sd_controlnet")
+    config = Config(steps=study_of(pipe, call).fit(3))
+    assert "control_guidance_end '[0.3]', tuned on 1.0" in told(pipe, call, config, control_guidance_end=[0.3])[0][0]

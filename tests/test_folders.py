@@ -163,3 +163,11 @@ def test_a_sweep_has_one_time_limit(sd, monkeypatch):
     with pytest.raises(TimeoutError, match="20 s"):
         list(study.sweep(masks))
     assert len(ran) == 21 and 5 < len(study.trials) < 30
+
+
+def test_two_studies_in_one_folder_may_use_one_label(sd, tmp_path):
+    pipe, call = sd
+    prompts = [{**call, "prompt": prompt} for prompt in ("a cat", "the dog")]
+    added = [study_of(pipe, each, folder=tmp_path).add_outputs("Tool", [render(*sd)], 1.0) for each in prompts]
+    for each, trial in zip(prompts, added, strict=True):
+        assert [again.psnr for again in study_of(pipe, each, folder=tmp_path).prepare().trials] == [trial.psnr]

@@ -2,8 +2,12 @@
 
 import copy
 import functools
+import os
 import random
+import subprocess
+import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -318,3 +322,59 @@ def test_any_sequence_of_actions_gives_the_uncached_output(seed):
             assert same(render(pipe, call, **changes), render(twin, call, **changes))
     for name in ("cross_attention", "encoders"):
         assert sum(cache.report().caches[name].hits for cache in caches)
+
+
+def test_an_attention_function_that_is_registered_later(sd, monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    pipe, call = sd
+    original = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    pipe.text_encoder.set_attn_implementation("sdpa")
+    with holdover.attach(pipe) as cache:
+        before = render(pipe, call)
+        tripled = {"sdpa": lambda module, q, k, v, *args, **kwargs: original(module, q, k, 3 * v, *args, **kwargs)}
+        monkeypatch.setattr(ALL_ATTENTION_FUNCTIONS, "_local_mapping", tripled)
+        after = render(pipe, call)
+        assert same(after, uncached(pipe, call)) and not same(after, before)
+    assert "not library code" in cache.report().caches["encoders"].reasons[0]
+
+
+def test_a_patch_on_a_class_that_a_module_only_uses(monkeypatch):
+    from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
+    pipe, call = zoo.build("sd_img2img")
+    original = DiagonalGaussianDistribution.__init__
+    with holdover.attach(pipe) as cache:
+        before = render(pipe, call)
+        monkeypatch.setattr(DiagonalGaussianDistribution, "__init__", lambda self, x: original(self, x, True))
+        after = render(pipe, call)
+        assert same(after, uncached(pipe, call)) and not same(after, before)
+    assert cache.report().caches["encoders"].reasons[0].startswith("vae: ")
+
+
+@pytest.mark.parametrize("name", ["kernels.mine", "colorsys"])
+def test_a_file_of_the_users_with_a_librarys_name(wan, name, tmp_path, monkeypatch):
+    module = types.ModuleType(name)
+    module.__file__ = str(tmp_path / "mine.py")
+    monkeypatch.setitem(sys.modules, name, module)
+    exec("import torch\nclass Linear(torch.nn.Linear): ...", vars(module))
+    wan[0].transformer.blocks[0].attn2.to_v.__class__ = module.Linear
+    assert "outside the libraries" in cached(*wan, EVERYTHING)[1].caches["cross_attention"].reasons[0]
+
+
+def test_keys_are_the_same_in_another_process():
+    code = (
+        "import holdover, zoo, conftest\n"
+        "for name in ('qwen_image', 'sd_img2img', 'wan'):\n"
+        "    pipe, call = zoo.build(name)\n"
+        "    with holdover.attach(pipe, conftest.EVERYTHING) as cache:\n"
+        "        conftest.render(pipe, call, num_inference_steps=2)\n"
+        "        print([each.keys for part in ('encoders', 'projections') for each in cache.trace(part)])"
+    )
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", code], cwd=Path(__file__).parent, env={**os.environ, "PYTHONHASHSEED": seed}
+        )
+        for seed in "12"
+    )
+    assert first == second and first.count(b"b") > 20

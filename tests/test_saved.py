@@ -1,5 +1,6 @@
 """Files that format version 1 saved open whole."""
 
+import errno
 import json
 import shutil
 import subprocess
@@ -111,3 +112,12 @@ def test_prefix_blocks_hit(v1):
     output, report = cached(pipe, call, holdover.Config(prefix={**make.PREFIX, "disk": str(v1 / "prefix")}))
     assert report.caches["prefix"].extra["hits_by_tier"] == {"disk": 2}
     assert np.allclose(output, render(pipe, call), atol=1e-4)
+
+
+def test_a_study_that_cannot_be_written_to(v1, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("holdover.exact.disk.write_bytes", refuse)
+    study = make.study(*make.pipeline(), v1 / "study")
+    assert len(study.prepare().trials) == 3 and study.tune(steps=3).ssim > 0.5

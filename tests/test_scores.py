@@ -1,7 +1,11 @@
 """A study notices any change, scores what `attach` runs, and counts only samples that mean something."""
 
+import logging
 import math
 import random
+import time
+import warnings
+import weakref
 
 import diffusers as d
 import numpy as np
@@ -140,8 +144,8 @@ def test_a_harmless_change_keeps_the_trials(sd):
     study, seen = study_of(pipe, call, 4), []
     trial = study.evaluate(EAGER)
     pipe.unet.register_forward_pre_hook(lambda *_: seen.append(1))
-    assert study.evaluate(EAGER) is trial and len(seen) == 3 + 8  # one reference, in part and then whole
-    assert study.evaluate(EAGER) is trial and len(seen) == 3 + 8 + 3
+    assert study.evaluate(EAGER) is trial and len(seen) == 3 + 8 + 3  # one in part and whole, and the others begun
+    assert study.evaluate(EAGER) is trial and len(seen) == 3 + 8 + 3 + 3
 
 
 def test_references_are_kept_under_group_offload_to_disk(wan, tmp_path):
@@ -278,13 +282,13 @@ def test_untimed_and_timed_scores_are_those_of_attach(sd, seed):
             assert np.array_equal(sample.output, pixels(cached(pipe, sample.result.reference.call, timed.config)[0]))
 
 
-def flagging(pipe, call, seeds):
+def flagging(pipe, call, seeds, placeholder=0):
     """Blacks out the pictures of some seeds, as the safety checker does, and whatever comes close to them."""
     banned = [torch.from_numpy(render(pipe, call, seed=seed)[0]).permute(2, 0, 1) * 2 - 1 for seed in seeds]
 
     def check(images, device, dtype):
         flags = [any((image - each).abs().mean() < 0.05 for each in banned) for image in images]
-        images[torch.tensor(flags)] = 0
+        images[torch.tensor(flags)] = placeholder
         return images, flags
 
     pipe.run_safety_checker = check
@@ -365,3 +369,116 @@ def test_a_loop_that_cannot_be_followed_is_refused_after_one_reference():
 def test_what_a_study_cannot_follow_cannot_be_assigned(sd, name):
     with pytest.raises(AttributeError, match=name):
         setattr(study_of(*sd), name, None)
+
+
+@pytest.mark.parametrize("change", ["truncation", "a hook on one word"])
+def test_a_change_that_spares_the_first_prompt(sd, change):
+    pipe, call = sd
+    prompts = ["a red cat", "the green dog runs a red cat sits the blue cat runs"]
+    study = holdover.Study(pipe, [{**call, "prompt": prompt} for prompt in prompts], progress=False).prepare()
+    if change == "truncation":
+        pipe.tokenizer.truncation_side = "left"
+    else:
+        dog = zoo.WORDS.index("dog")
+        embedding = pipe.text_encoder.get_input_embeddings()
+        embedding.register_forward_hook(lambda _, args, output: output * torch.where(args[0] == dog, -3, 1)[..., None])
+    assert_noticed(study)
+
+
+class Counting(d.models.attention_processor.AttnProcessor2_0):
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
+        self.calls += 1
+        return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask)
+
+
+class Watching(torch.nn.Module):
+    def forward(self, module, args, output):
+        return None
+
+
+def holding(value):
+    return lambda pipe: pipe.unet.register_forward_pre_hook(lambda *_: (value, None)[1])
+
+
+def script_a_layer(pipe):
+    with warnings.catch_warnings(action="ignore"):
+        pipe.vae.post_quant_conv = torch.jit.script(pipe.vae.post_quant_conv)
+
+
+INSTRUMENTS = {
+    "a counter": lambda pipe: pipe.unet.set_attn_processor(Counting()),
+    "a clock": lambda pipe: pipe.unet.register_forward_pre_hook(lambda unet, _: setattr(unet, "began", time.time())),
+    "a module as a hook": lambda pipe: pipe.unet.register_forward_hook(Watching()),
+    "a scripted layer": script_a_layer,
+    "a dead proxy": holding(weakref.proxy(Watching())),
+    "a logger": holding(logging.getLogger("mine")),
+}
+
+
+@pytest.mark.parametrize("instrument", INSTRUMENTS)
+def test_instruments_that_change_nothing(instrument):
+    pipe, call = zoo.build("sd_img2img")
+    expected = study_of(pipe, call).tune(steps=3).scores()
+    INSTRUMENTS[instrument](pipe)
+    study = study_of(pipe, call)
+    trial = study.tune(steps=3)
+    ran = count_calls(pipe.unet)
+    assert trial.scores() == expected
+    assert study.tune(steps=3).results is trial.results
+    assert len(ran) == 3
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scheduler_that_edits_its_own_config(sd):
+    pipe, call = sd
+    pipe.scheduler = d.DPMSolverSinglestepScheduler()
+    study = study_of(pipe, call)
+    trial = study.evaluate(EAGER)
+    render(pipe, call)
+    assert pipe.scheduler.config.lower_order_final and study.evaluate(EAGER) is trial
+
+
+def test_a_policy_that_changes_the_model_shares_no_work(sd):
+    pipe, call = sd
+    callback = with_freeu(3, 7)
+
+    class Meddling(holdover.StepPolicy):
+        def computes(self, run):
+            return not callback(pipe, run.step, None, {})
+
+    study = study_of(pipe, call)
+    study.evaluate(FixedMask(mask="R" * 8), timed=False)
+    assert study.evaluate(Meddling(), timed=False).psnr == study.evaluate(Meddling()).psnr < 60
+
+
+def test_a_policy_that_cannot_reach_the_model_shares_work(sd):
+    study = study_of(*sd)
+    study.evaluate(Echo(), timed=False)
+    ran = count_calls(sd[0].unet)
+    assert study.evaluate(Echo(), timed=False).steps > 1 and len(ran) == 1  # the check
+
+
+def test_the_default_split_fits_on_enough_guidance(sd):
+    pipe, call = sd
+    calls = [{**call, "seed": seed, "guidance_scale": scale} for seed, scale in enumerate([1.0, 3.0, 5.0, 7.0])]
+    study = holdover.Study(pipe, calls, progress=False)
+    assert [each.seed for each in study.fit_calls] == [1] and study.tune(steps=3).steps == 3
+    with pytest.warns(UserWarning, match="No setting could be measured"):
+        trial = holdover.Study(pipe, calls, fit=[0], progress=False).tune(psnr=50)
+    assert trial.reached is False and trial.config.tuned is None and "far less guidance" in repr(trial)
+
+
+@pytest.mark.parametrize("flagged", [[1], [1, 2]])
+def test_a_placeholder_picture_is_no_success(sd, flagged):
+    pipe, call = sd
+    flagging(pipe, call, flagged, torch.linspace(-1, 1, 16))
+    study = study_of(pipe, call, 1 + len(flagged))
+    if len(flagged) > 1:
+        with pytest.warns(UserWarning, match="2 blank pictures"), pytest.raises(ValueError, match="No picture is left"):
+            study.tune(psnr=30)
+    else:
+        with pytest.warns(UserWarning, match="No setting"):
+            assert study.tune(psnr=60).reached is False

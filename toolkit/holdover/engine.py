@@ -20,7 +20,7 @@ from holdover.pipeline.survey import Survey
 from holdover.prefix.cache import PrefixCache
 from holdover.report import CacheReport, Report
 from holdover.steps.basis import Basis
-from holdover.steps.policy import Mismatch, Trajectory
+from holdover.steps.policy import Mismatch, Trajectory, may_meddle
 from holdover.steps.request import CallFacts, Request
 from holdover.steps.stepper import Observer, Start, Stepper
 from holdover.steps.trust import check_trusted
@@ -136,7 +136,7 @@ class Engine:
         """Make one pipeline call. `start` stands in for the config's policy, and `observe` sees each new latent."""
         check_pipeline(pipe)
         self.notes = []
-        survey = Survey(pipe)
+        survey = Survey(pipe, may_meddle(self.config.steps))
         if start is None and self.config.steps is not None:
             start = self._start
         groups = parallel_groups(denoisers(pipe).values()) if self._group is None else [self._group]

@@ -4,6 +4,8 @@ Study folders are filed under it, as are version 1 tables and prefix blocks, so 
 cover all of a model's state, so whatever it finds is checked before it is used.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from holdover.exact.keys import SCALARS, digest, is_plain
 from holdover.exact.state import adapter_switches
 from holdover.pipeline import private
 from holdover.pipeline.devices import numerics
+from holdover.pipeline.parts import is_adapted
 from holdover.pipeline.placement import held_weights
 
 
@@ -47,10 +50,15 @@ def _config(model: nn.Module) -> dict[str, object]:
 
 
 def adapter_layers(model: nn.Module) -> list[nn.Module]:
-    return [part for part in model.modules() if "merged_adapters" in vars(part)]
+    return [part for part in model.modules() if is_adapted(part)]
 
 
-def fingerprint(model: nn.Module, portable: bool) -> bytes:
+class Fingerprint(NamedTuple):
+    whole: bytes
+    weights: bytes
+
+
+def fingerprint(model: nn.Module, portable: bool) -> Fingerprint:
     parts = dict(model.named_modules())
     weights: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype, bytes | None]] = []
     batch: list[tuple[str, Tensor]] = []
@@ -68,10 +76,11 @@ def fingerprint(model: nn.Module, portable: bool) -> bytes:
         if len(batch) == 32:  # weights that are offloaded to disk may not fit in memory together
             read_batch()
     read_batch()
-    return digest(_config(model), "".join(map(_settings, parts.values())), repr(weights))
+    whole = digest(_config(model), "".join(map(_settings, parts.values())), repr(weights))
+    return Fingerprint(whole, digest(weights))
 
 
 def version_1_key(module: nn.Module, device: torch.device, portable: bool) -> bytes:
     """The key under which version 1 tables and prefix blocks hold a module's results."""
     switches = adapter_switches(adapter_layers(module))
-    return digest(fingerprint(module, portable), digest(numerics(device)), switches or None)
+    return digest(fingerprint(module, portable).whole, digest(numerics(device)), switches or None)

@@ -16,10 +16,10 @@ from holdover.exact.keys import Unkeyable, digest, is_plain
 from holdover.pipeline import code, private
 from holdover.pipeline.code import Inspector
 from holdover.pipeline.hooks import SLOT
+from holdover.pipeline.parts import is_adapted
 
 WORDS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device})
 _UNREAD = private.MODULE_TABLES | private.WRAPPER_STATE | private.BOOKKEEPING
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 _DEEPEST = 150  # below Python's own limit
 
 
@@ -50,7 +50,8 @@ class State:
     def _unreadable(self, value: object) -> None:
         holder, attribute = self._place
         place = f"{type(holder).__name__}.{attribute}"
-        self.gap(value, f"{place} holds a {type(value).__name__}, whose content cannot be checked")
+        kind = value if type(value) is type else type(value)
+        self.gap(value, f"{place} holds a {kind.__name__}, whose content cannot be checked")
 
     def _users_code(self, found: Iterable[object]) -> None:
         for each in found:
@@ -59,13 +60,20 @@ class State:
     def add(self, value: object) -> None:
         if type(value) in WORDS:
             self.words.append(value)
-        elif isinstance(value, Tensor):
-            self.add_tensor(value)
-        elif self._depth > _DEEPEST:
-            self._unreadable(value)
-        elif isinstance(value, tuple) or not self.is_repeat(value):
-            self._depth += 1
-            self.add_compound(value)
+            return
+        self._depth += 1
+        try:
+            if self._depth > _DEEPEST:
+                self._unreadable(value)
+            elif isinstance(value, Tensor):
+                self.add_tensor(value)
+            elif isinstance(value, tuple) or not self.is_repeat(value):
+                self.add_compound(value)
+        except Unkeyable:
+            raise
+        except Exception:  # a proxy, or a property, may raise anything at a mere look
+            self._unreadable(type(value))
+        finally:
             self._depth -= 1
 
     def is_repeat(self, value: object, role: str = "") -> bool:
@@ -100,12 +108,13 @@ class State:
             self.words.append(value.name)
         elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
             self.words.append(digest(value))
-        elif isinstance(value, _FUNCTIONS):
+        elif isinstance(value, code.FUNCTIONS):
             self._add_function(value)
         elif isinstance(value, type):
             self._add_class(value)
         elif _keeps_all_in_its_dict(kind):
             self.add_attributes(value, vars(value))
+            self._add_items(private.attention_functions(value) if "transformers_version" in vars(value) else [])
         else:
             self._unreadable(value)
 
@@ -146,10 +155,12 @@ class State:
         for hook in code.acting_hooks(private.forward_hooks(module)):
             self.gap(hook, "a forward hook could change the result")
         if code.is_wrapped(module) and not code.is_only_offloaded(module):
-            self.gap(module, "a wrapper around forward (offload, casting or a patch) could change the result")
+            self.words.append(list(private.diffusers_hooks(module)))
+            wrapper = code.users_part(vars(module)["forward"])
+            self.gap(wrapper, "a wrapper around forward (offload, casting or a patch) could change the result")
         self.words.append(private.is_compiled(module))
         attributes = vars(module)
-        if "merged_adapters" in attributes:
+        if is_adapted(module):
             self.adapters.append(module)
             attributes = {name: value for name, value in attributes.items() if name != "scaling"}
         self.add_attributes(module, attributes)

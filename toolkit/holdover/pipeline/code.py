@@ -3,13 +3,17 @@
 Library code is known to read only the state of its own object. Other code may read or change anything.
 """
 
+import abc
 import contextlib
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import nn
@@ -18,20 +22,36 @@ from holdover.pipeline import private
 from holdover.pipeline.hooks import is_interception
 from holdover.pipeline.placement import is_offloaded_whole
 
-_LIBRARIES = {
-    "accelerate", "diffusers", "einops", "holdover", "huggingface_hub", "numpy", "peft", "safetensors", "tokenizers",
-    "torch", "torchvision", "transformers", "typing_extensions", "PIL", "kernels", "packaging", "tqdm",
-    "bitsandbytes", "gguf", "optimum", "torchao",
+_CORE = {"accelerate", "diffusers", "holdover", "peft", "torch", "transformers"}
+# What they build on. A user's own file may have one of these names, so these count only where they are installed.
+_SUPPORTING = {
+    "PIL", "bitsandbytes", "einops", "gguf", "huggingface_hub", "kernels", "numpy", "optimum", "packaging", "pydantic",
+    "safetensors", "tokenizers", "torchao", "torchvision", "tqdm", "typing_extensions",
     *(sys.stdlib_module_names - {"unittest"}),
 }  # fmt: skip
 # Hooks from these modules only watch.
 _WATCHERS = ("holdover.", "torch.utils.module_tracker", "torch.utils.flop_counter", "transformers.utils.")
+FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+_MODELS = ("diffusers.", "transformers.")
 _TORCH_FUNCTIONS = (torch, nn.functional, torch.Tensor)
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
+@functools.cache
+def _is_installed(file: str | None) -> bool:
+    if file is None:  # built in
+        return True
+    path = Path(file)
+    return path.is_relative_to(Path(functools.__file__).parent) or bool(
+        {"site-packages", "dist-packages"} & {*path.parts}
+    )
+
+
 def is_library(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0] in _LIBRARIES
+    package = (module_name or "").partition(".")[0]
+    if package in _CORE:
+        return True
+    return package in _SUPPORTING and _is_installed(getattr(sys.modules.get(module_name or ""), "__file__", None))
 
 
 def layers(function: object) -> Iterator[object]:
@@ -79,7 +99,8 @@ def is_wrapped(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if forward is None:
         return False
-    return getattr(forward, "__func__", None) is not type(module).forward or forward.__self__ is not module
+    own = inspect.getattr_static(type(module), "forward")
+    return getattr(forward, "__func__", None) is not own or forward.__self__ is not module
 
 
 def is_only_offloaded(module: nn.Module) -> bool:
@@ -100,6 +121,45 @@ def captured(function: object) -> list[object]:
         with contextlib.suppress(ValueError):  # not assigned yet
             values.append(cell.cell_contents)
     return values
+
+
+def globals_used(function: types.FunctionType) -> list[object]:
+    return [function.__globals__[name] for name in names_used(function.__code__) if name in function.__globals__]
+
+
+def _is_pythons(name: str) -> bool:
+    return name.startswith("__") or name in vars(abc.ABC)
+
+
+def members(kind: type) -> list[object]:
+    """A class's own constants and functions."""
+    own = [member for name, member in vars(kind).items() if name in ("__call__", "__init__") or not _is_pythons(name)]
+    return [next(layers(member), None) if hasattr(member, "__get__") else member for member in own]
+
+
+def is_self_contained(value: object, seen: set[int] | None = None) -> bool:
+    """Whether the user's class or function holds and names only plain values and library code, and so no model."""
+    seen = set() if seen is None else seen
+    if id(value) in seen or isinstance(value, (*_CONSTANTS, torch.Tensor, np.ndarray, np.generic)):
+        return True
+    seen.add(id(value))
+    if isinstance(value, types.ModuleType):
+        return value is not sys and is_library(value.__name__)
+    if isinstance(value, type | types.FunctionType) and is_library(home(value)):
+        return users_part(value) is None
+    if isinstance(value, types.FunctionType):
+        inner = [*captured(value), *globals_used(value)]
+        if {"globals", "eval", "__main__"} & set(names_used(value.__code__)):
+            return False
+    elif isinstance(value, type):
+        inner = [*members(value), *value.__bases__]
+    elif isinstance(value, dict):
+        inner = list(value.values())
+    elif isinstance(value, list | tuple | set | frozenset):
+        inner = list(value)
+    else:
+        return isinstance(value, types.BuiltinFunctionType)
+    return all(is_self_contained(each, seen) for each in inner)
 
 
 def names_used(body: types.CodeType) -> list[str]:
@@ -125,6 +185,7 @@ class _Scan(NamedTuple):
     ids: tuple[int, ...]
     patches: list[object]
     description: str
+    helpers: list[type | types.ModuleType]  # a module's: the other classes and modules that its code turns to
 
 
 def _bindings(owner: type | types.ModuleType) -> list[tuple[str, object]]:
@@ -135,6 +196,16 @@ def _bindings(owner: type | types.ModuleType) -> list[tuple[str, object]]:
         return [(name, name_of(each)) for name, each in code if getattr(each, "__name__", name) != name]
     constants = [(name, value) for name, value in items if type(value) in _CONSTANTS]
     return [*constants, *((name, name_of(each)) for name, each in code)]
+
+
+def _helpers(owner: type | types.ModuleType) -> list[type | types.ModuleType]:
+    if not isinstance(owner, types.ModuleType) or not owner.__name__.startswith(_MODELS):
+        return []
+    called = _called_in(owner)
+    used = [value for name, value in vars(owner).items() if name in called and (home(value) or "").startswith(_MODELS)]
+    classes = [each for each in used if isinstance(each, type) and not issubclass(each, nn.Module)]
+    modules = {home(each) or "" for each in used if isinstance(each, types.FunctionType)}
+    return [*classes, *(sys.modules[name] for name in sorted(modules & sys.modules.keys()))]
 
 
 _scans: dict[object, _Scan] = {}
@@ -153,7 +224,7 @@ def _scan(owner: type | types.ModuleType) -> _Scan:
     if patches and isinstance(owner, types.ModuleType) and owner not in _TORCH_FUNCTIONS:
         patches = {name: patches[name] for name in sorted(patches.keys() & _called_in(owner))}
     description = xxhash.xxh3_64_hexdigest(repr(_bindings(owner)).encode())
-    _scans[owner] = _Scan(values, ids, list(patches.values()), description)
+    _scans[owner] = _Scan(values, ids, list(patches.values()), description, _helpers(owner))
     return _scans[owner]
 
 
@@ -190,6 +261,7 @@ class Inspector:
                 scan = self._scan(owner)
                 description.append(scan.description)
                 users_code += scan.patches
+                users_code += [patch for helper in scan.helpers for patch in self._scan(helper).patches]
         return ClassFacts(users_code, xxhash.xxh3_64_hexdigest(" ".join(description).encode()))
 
     def torch_description(self) -> list[str]:
@@ -204,7 +276,7 @@ class Inspector:
     def in_callables(self, values: Iterable[object]) -> list[object]:
         found: list[object] = []
         for value in values:
-            if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+            if isinstance(value, FUNCTIONS):
                 found += filter(None, [users_part(value)])
             else:
                 found += self.facts(type(value)).users_code

@@ -38,6 +38,11 @@ def other_schedulers(pipe: Pipeline) -> dict[str, Scheduler]:
     return {name: part for name, part in others.items() if hasattr(type(part), "step")}
 
 
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is one of PEFT's layers."""
+    return "merged_adapters" in vars(module)
+
+
 def guiders(pipe: Pipeline) -> dict[str, Any]:
     return {name: part for name, part in vars(pipe).items() if hasattr(type(part), "num_conditions")}
 

@@ -29,7 +29,7 @@ WRAPPER_STATE = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_ho
 # Where a model came from, and scratch space that its code resets before each use.
 BOOKKEEPING = frozenset({
     "name_or_path", "_name_or_path", "_commit_hash", "_diffusers_version", "_use_default_values", "_is_hf_initialized",
-    "_output_capturing_hooks_installed", "_gradient_checkpointing_func", "rope_deltas",
+    "_output_capturing_hooks_installed", "_gradient_checkpointing_func", "rope_deltas", "_original_object_hash",
     "_conv_num", "_conv_idx", "_feat_map", "_enc_conv_num", "_enc_conv_idx", "_enc_feat_map",
 })  # fmt: skip
 
@@ -123,6 +123,17 @@ def model_config(module: nn.Module) -> Any:
 
 def attention_implementation(module: nn.Module) -> str | None:
     return getattr(vars(module).get("config"), "_attn_implementation", None)
+
+
+def attention_functions(config: object) -> list[object]:
+    """What transformers has registered under the name of a config's attention."""
+    name = getattr(config, "_attn_implementation", None)
+    if not isinstance(name, str):
+        return []
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
 
 
 def attention_backend(processor: object) -> object:

@@ -5,13 +5,14 @@ import functools
 from torch import nn
 
 from holdover.pipeline import private
-from holdover.pipeline.code import Inspector
+from holdover.pipeline.code import FUNCTIONS, Inspector
 from holdover.pipeline.parts import denoisers, guiders, models
 from holdover.pipeline.private import Pipeline
 
 
 class Survey:
-    def __init__(self, pipe: Pipeline) -> None:
+    def __init__(self, pipe: Pipeline, has_meddling_policy: bool = False) -> None:
+        self._has_meddling_policy = has_meddling_policy
         self.pipe = pipe
         self.refresh()
 
@@ -47,10 +48,10 @@ class Survey:
     def has_users_code(self) -> bool:
         """Whether anything but library code runs during the call, step callbacks aside."""
         pipe = self.pipe
-        if private.missing(private.Feature.WEIGHTS):
+        if self._has_meddling_policy or private.missing(private.Feature.WEIGHTS):
             return True
         for holder in [pipe, pipe.scheduler, *guiders(pipe).values()]:
-            patches = [value for value in vars(holder).values() if callable(value) and not hasattr(value, "config")]
+            patches = [value for value in vars(holder).values() if isinstance(value, FUNCTIONS)]
             if self.inspector.in_callables([holder, *patches]):
                 return True
         ordered = [*denoisers(pipe).values(), *models(pipe).values()]

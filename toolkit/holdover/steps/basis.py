@@ -21,7 +21,7 @@ Shape = tuple[int, ...]
 BRANCHES = "guidance branches"
 INPUTS = "denoiser inputs"
 LATER = "later chunk"
-_NOT_CONDITIONS = re.compile(r".*prompt.*|output_type|return_dict|batch_size|callback.*")
+_NOT_CONDITIONS = re.compile(r".*prompt.*|output_type|return_dict|batch_size|callback.*|.*labels|sigmas|timesteps")
 SIZES = ("height", "width", "num_frames")
 _OPTIONAL_NUMBER = re.compile(r"(int|float) \| None")
 
@@ -59,7 +59,7 @@ def call_conditions(pipe: Pipeline, call: inspect.BoundArguments) -> dict[str, C
             found[name] = value
         elif value is None and name not in SIZES and _OPTIONAL_NUMBER.fullmatch(str(parameter.annotation)):
             found[name] = None
-        elif isinstance(value, list | tuple) and "scale" in name and all(map(_is_number, value)):
+        elif isinstance(value, list | tuple) and value and all(map(_is_number, value)):
             found[name] = str(list(value))
     return found
 
@@ -102,6 +102,11 @@ class Basis(Settings):
     """A digest of the denoiser's weights, adapters and options."""
     shapes: tuple[Shape, ...] = Field((), exclude_if=is_unset)
     """Of one sample's latent."""
+
+    @classmethod
+    def of(cls, pipe: Pipeline, conditions: dict[str, Condition]) -> Self:
+        """What is known of one call without running it."""
+        return cls(pipeline=type(pipe).__name__, conditions={name: (value,) for name, value in conditions.items()})
 
     def joined(self, others: Iterable["Basis"]) -> Self:
         """This basis, widened to the requests of others on the same model."""

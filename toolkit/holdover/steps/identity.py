@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from holdover.exact.keys import digest, is_plain, unpacked
 from holdover.pipeline import private
-from holdover.pipeline.parts import denoisers, step_models
+from holdover.pipeline.parts import denoisers, is_adapted, step_models
 from holdover.pipeline.placement import held_weights
 from holdover.pipeline.survey import Survey
 from holdover.pipeline.targets import Parts
 
 _SAMPLE = 16  # values from each weight. Training and LoRA merges move nearly all of them
+_FREEU = ("s1", "s2", "b1", "b2")
 _FUSED = ("to_qkv", "to_kv", "to_added_qkv", "to_added_kv")
 
 
@@ -64,54 +65,62 @@ def _sample(weights: list[Tensor]) -> list[bytes]:
     return samples
 
 
-def _in_use(parts: Parts) -> tuple[Parts, set[str]]:
-    """The modules whose weights count, and the options that are real numbers, such as FreeU's or an adapter's scale."""
-    unused: set[nn.Module] = set()
-    options = set()
-    for part in parts.values():
-        if type(part).__module__.startswith("torch."):
-            continue
-        attributes = vars(part)
-        inner = private.children(part)
-        for name, value in attributes.items():
-            if type(value) is float or (name == "scale" and type(value) is list):
-                options.add(f"{name}={value}")
-        if "to_k" in inner:
-            fused = [inner[name] for name in _FUSED if name in inner]
-            unused.update(each for module in fused if module is not None for each in module.modules())
-        if "merged_adapters" in attributes:
-            idle, scales = _adapters(part)
-            unused.update(idle)
-            options.update(scales)
-    return {path: part for path, part in parts.items() if part not in unused}, options
+def _options(part: nn.Module) -> list[str]:
+    """Those that change the picture: real numbers such as an IP-Adapter's scale, FreeU's, and padding."""
+    attributes = vars(part)
+    if type(part).__module__.startswith("torch."):
+        padding = attributes.get("padding_mode", "zeros")
+        return [] if padding == "zeros" else [padding]
+    found = [f"{name}={value}" for name, value in attributes.items() if type(value) is float]
+    found += [f"{name}={float(attributes[name])}" for name in _FREEU if type(attributes.get(name)) is int]
+    if type(attributes.get("scale")) is list:
+        found.append(str(attributes["scale"]))
+    return found
 
 
 def _adapters(layer: private.AdaptedLayer) -> tuple[list[nn.Module], list[str]]:
     """The modules of a PEFT layer's idle adapters, and the scales of the others."""
     active = [] if layer.disable_adapters else layer.active_adapters
     tables = [child for child in layer.children() if isinstance(child, nn.ModuleDict)]
-    idle = [
-        each for table in tables for name, module in table.items() if name not in active for each in module.modules()
-    ]
-    scales = [f"adapter={float(scale):.6g}" for name, scale in getattr(layer, "scaling", {}).items() if name in active]
-    return idle, scales
+    idle = [module for table in tables for name, module in table.items() if name not in active]
+    scales = [f"{float(scale):.6g}" for name, scale in getattr(layer, "scaling", {}).items() if name in active]
+    return idle, [f"adapters={scales}"] if scales else []
+
+
+def _in_use(parts: Parts) -> tuple[Parts, set[str]]:
+    """The modules whose weights count, and their options. Fused projections only repeat others."""
+    unused: list[nn.Module | None] = []
+    options = set()
+    for part in parts.values():
+        options.update(_options(part))
+        inner = private.children(part)
+        if "to_k" in inner:
+            unused += map(inner.get, _FUSED)
+        if inner and is_adapted(part):
+            idle, scales = _adapters(part)
+            unused += idle
+            options.update(scales)
+    left_out = {each for module in unused if module is not None for each in module.modules()}
+    return {path: part for path, part in parts.items() if part not in left_out}, options
+
+
+def _model_digest(every_part: Parts) -> bytes | None:
+    parts, options = _in_use(every_part)
+    lines = []
+    for _, weight in held_weights(parts, buffers=False):
+        if is_plain(weight):
+            line = weight.as_strided(*_diagonal(weight.shape, weight.stride()))
+            is_fetched = not isinstance(weight, nn.Parameter)
+            lines.append(line.clone() if is_fetched else line)  # a view would keep all of it in memory
+        elif weight.is_meta or hasattr(weight, "device_mesh"):
+            return None
+        else:
+            lines += [each.as_strided(*_diagonal(each.shape, each.stride())).clone() for each in unpacked(weight)]
+    return digest(b"".join(sorted(_sample(lines))), sorted(options))
 
 
 @torch.no_grad()
 def weights_digest(survey: Survey) -> str:
     """A digest of a sample of every weight that a step uses, or "" where they are sharded or cannot be read."""
-    lines = []
-    options: set[str] = set()
-    for model in step_models(survey.pipe).values():
-        parts, own_options = _in_use(survey.parts(model))
-        options |= own_options
-        for _, weight in held_weights(parts, buffers=False):
-            if is_plain(weight):
-                line = weight.as_strided(*_diagonal(weight.shape, weight.stride()))
-                is_fetched = not isinstance(weight, nn.Parameter)
-                lines.append(line.clone() if is_fetched else line)  # a view would keep all of it in memory
-            elif weight.is_meta or hasattr(weight, "device_mesh"):
-                return ""
-            else:
-                lines += [each.as_strided(*_diagonal(each.shape, each.stride())).clone() for each in unpacked(weight)]
-    return digest(b"".join(sorted(_sample(lines))), sorted(options)).hex()[:16]
+    digests = {name: _model_digest(survey.parts(model)) for name, model in step_models(survey.pipe).items()}
+    return digest(digests).hex()[:16] if all(digests.values()) else ""

@@ -10,6 +10,7 @@ import torch
 from pydantic import model_serializer
 from torch import Tensor
 
+from holdover.pipeline.code import is_self_contained
 from holdover.pipeline.values import clone, tensors
 from holdover.settings import Settings
 from holdover.steps.basis import Basis
@@ -174,6 +175,13 @@ class StepPolicy(Settings):
         changed = self.model_dump(exclude_defaults=True)
         kind = changed.pop("kind")
         return f"{kind}({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
+
+
+def may_meddle(policy: StepPolicy | None) -> bool:
+    """Whether a policy's code could reach the pipeline, to read it or to change it."""
+    if policy is None or is_built_in(type(policy)):
+        return False
+    return not is_self_contained([type(policy), dict(policy)])
 
 
 def is_built_in(policy: type[StepPolicy]) -> bool:

@@ -43,12 +43,17 @@ def _on_guidance(basis: Basis, request: Basis) -> Iterator[str]:
 
 
 def _on_size(basis: Basis, request: Basis) -> Iterator[str]:
-    fitted = [math.prod(shape) for shape in basis.shapes]
-    for asked in map(math.prod, request.shapes if fitted else ()):
-        if asked * _SMALLER <= min(fitted):
-            yield f"this latent is {min(fitted) / asked:.2g} times smaller than any that the plan was fitted on"
-        if asked > _LARGER * max(fitted):
-            yield f"this latent is {asked / max(fitted):.0f} times larger than any that the plan was fitted on"
+    for extent, axes in [("latent", slice(None)), ("latent's frame", slice(-2, None))] if basis.shapes else []:
+        fitted = [math.prod(shape[axes]) for shape in basis.shapes]
+        for asked in (math.prod(shape[axes]) for shape in request.shapes):
+            if asked * _SMALLER <= min(fitted):
+                yield f"this {extent} is {min(fitted) / asked:.0f} times smaller than any that the plan was fitted on"
+            if asked > _LARGER * max(fitted):
+                yield f"this {extent} is {asked / max(fitted):.0f} times larger than any that the plan was fitted on"
+
+
+def has_far_more_guidance(fitted: Basis, request: Basis) -> bool:
+    return any(_on_guidance(fitted, request))
 
 
 def check_trusted(basis: Basis, request: Basis) -> None:

@@ -25,6 +25,8 @@ def _on_the_policy(trial: "Trial") -> Iterator[str]:
 def _on_the_figures(trial: "Trial") -> Iterator[str]:
     if trial.outdated:
         yield "This trial comes from older code of its policy. Evaluate the policy again before you rely on it."
+    if not trial.has_evidence:
+        yield "Every picture came out as in the reference, so these scores say nothing of this setting."
     capped = trial.scores().count(PSNR_CAP)
     if 0 < capped < len(trial.samples):
         yield f"The means leave out {markup.count(capped, 'sample')} that came out as in the reference."

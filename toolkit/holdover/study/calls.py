@@ -16,6 +16,8 @@ from holdover.exact.keys import Unkeyable, digest
 from holdover.pipeline.parts import bind
 from holdover.pipeline.private import Pipeline, execution_device
 from holdover.pipeline.values import clone
+from holdover.steps.basis import Basis, call_conditions
+from holdover.steps.trust import has_far_more_guidance
 
 CallSpec = str | Mapping[str, Any]
 _SHAPES_NO_SCHEDULE = re.compile(r".*prompt.*|.*scale.*|batch_size|num_\w+_per_\w+|.*_kwargs|callback.*|class_labels")
@@ -137,7 +139,18 @@ def _add_seeds(calls: list[Call], groups: list[list[int]]) -> None:
             calls.append(Call(alone.kwargs, alone.seed + extra))
 
 
-def split(calls: list[Call], fit: int | Sequence[int] | None) -> tuple[list[Call], list[int]]:
+def _cover_guidance(pipe: Pipeline, calls: list[Call], members: list[int], chosen: list[int]) -> None:
+    """Fit on the call with the most guidance, if a plan would otherwise decline to serve it."""
+    bases = {at: Basis.of(pipe, call_conditions(pipe, calls[at].bound(pipe))) for at in members}
+    fitted = [at for at in chosen if at in bases]
+    for at in members if fitted else ():
+        covered = bases[fitted[0]].joined(bases[each] for each in fitted)
+        if has_far_more_guidance(covered, bases[at]):
+            chosen[chosen.index(fitted[-1])] = at
+            fitted[-1] = at
+
+
+def split(pipe: Pipeline, calls: list[Call], fit: int | Sequence[int] | None) -> tuple[list[Call], list[int]]:
     """The calls, with extra seeds where one stands alone on its schedule, and the indices of those to fit on."""
     calls = list(calls)
     by_group = defaultdict(list)
@@ -154,6 +167,8 @@ def split(calls: list[Call], fit: int | Sequence[int] | None) -> tuple[list[Call
         chosen = [index for _, index in turns[: max(fit, 0)]]
     else:
         chosen = list(fit)
+    for members in () if isinstance(fit, Sequence) else groups:
+        _cover_guidance(pipe, calls, members, chosen)
     if not chosen or not set(chosen) < set(range(len(calls))):
         raise ValueError(f"fit={fit!r} must pick some of the {len(calls)} calls, and leave some to score on.")
     return calls, sorted(set(chosen))

@@ -20,6 +20,8 @@ def config_of(trial: "Trial") -> Config:
         raise ValueError(f"“{trial.label}” was scored with older code. Evaluate the policy again to get its config.")
     if candidate is None or candidate.fewer_steps is not None:
         raise ValueError(f"“{trial.label}” is a baseline, and has no config.")
+    if not trial.has_evidence:
+        return candidate.config
     measured = {"samples": len(trial.samples), "steps": trial.steps, "denoiser_calls": trial.denoiser_calls}
     measured["speedup" if trial.timed else "estimated_speedup"] = trial.speedup
     for name in trial.shown_metrics:

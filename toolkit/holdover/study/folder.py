@@ -66,6 +66,16 @@ class Folder:
         self._items[name] = _Item(fields, list(tensors), VERSION, self._stamp(name) if self.lasting else None)
         self._intact.add(name)
 
+    def note(self, name: str, record: BaseModel | None = None) -> None:
+        """Add a mark, or give an item a fuller record. Neither need last, so a read-only folder will do."""
+        item = self._item(name)
+        tensors = {part: self.tensor(name, part) for part in item.parts} if item else {}
+        try:
+            self.put(name, record, tensors)
+        except OSError:
+            fields = {} if record is None else record.model_dump()
+            self._items[name] = (item or _Item({}, [], VERSION, None))._replace(record=fields)
+
     def _read(self, name: str) -> _Item | None:
         stamp = self._stamp(name)
         entry = DiskEntry(self._disk.path(name), name)
@@ -142,9 +152,6 @@ class Folder:
                 return False
             self._intact.add(name)
         return True
-
-    def tensors(self, name: str) -> dict[str, Tensor]:
-        return {part: self.tensor(name, part) for part in self._items[name].parts}
 
     def forget(self, name: str) -> None:
         self._items.pop(name, None)

@@ -96,21 +96,25 @@ class Ledger:
             self.trials[candidate.key] = dataclasses.replace(known, candidate=candidate)
         return self.trials[candidate.key]
 
+    def _outdate(self, candidate: Candidate, key: str) -> None:
+        """Mark the earlier trials of a policy that has been redefined, or that now behaves otherwise."""
+        kind = _names(candidate)[1]
+        earlier = {name: trial.candidate for name, trial in self.trials.items() if trial.kind == kind}
+        own = {name: each for name, each in earlier.items() if each is not None and each.has_own_code}
+        behaves_otherwise = any(each.key == candidate.key and name != key for name, each in own.items())
+        for name, each in own.items():
+            is_redefined = type(each.config.steps) is not type(candidate.config.steps)
+            if behaves_otherwise or is_redefined:
+                self.trials[name] = _as_outdated(self.trials[name])
+
     def _measure_own_code(self, candidate: Candidate, timed: bool) -> Trial:
-        """It is run every time. If it behaves otherwise than before, the earlier trials of its kind are outdated."""
+        """It is run every time, and filed by what it did."""
         trial = self.score(candidate, self._unseen(candidate), timed)
         key = f"{candidate.key}-{_behaviour(trial)}"
-        current = {name: each for name, each in self.trials.items() if each.kind == trial.kind and each.candidate}
-        behaves_otherwise = any(name != key and name.startswith(candidate.key) for name in current)
-        for name, each in current.items():
-            assert each.candidate is not None
-            is_redefined = type(each.candidate.config.steps) is not type(candidate.config.steps)
-            if each.candidate.has_own_code and (behaves_otherwise or is_redefined):
-                self.trials[name] = _as_outdated(each)
+        self._outdate(candidate, key)
         known = self.trials.get(key)
-        if known is not None and known.timed and not known.outdated and not trial.timed:
-            return known
-        return self._enter(key, trial)
+        has_timing_to_keep = known is not None and known.timed and not known.outdated and not trial.timed
+        return self.trials[key] if has_timing_to_keep else self._enter(key, trial)
 
     def add(self, label: str, kind: str, outputs: dict[str, object], seconds: float) -> Trial:
         """Enter another tool's outputs, by call."""
@@ -118,7 +122,8 @@ class Ledger:
             Result(reference, rows, self._scorer.given(reference, outputs[reference.call.key], seconds))
             for reference, rows in self.split.unseen()
         ]
-        return self._enter(f"added-{digest(label).hex()[:16]}", self._trial(label, kind, None, results, timed=True))
+        key = f"added-{digest(label, sorted(outputs)).hex()[:16]}"  # another study may use the label on other calls
+        return self._enter(key, self._trial(label, kind, None, results, timed=True))
 
     def _restore_results(self, key: str, record: TrialRecord) -> None:
         scored = self.split.unseen()

@@ -1,30 +1,27 @@
 """Finding the saved work that the pipeline, as it stands now, would give again.
 
 A lineage is the references, plans and trials of one pipeline. It is named after the model's key, which misses some
-changes, so several lineages may share a key and a replay tells them apart. The more reason there is to suspect a
-change, the more is replayed.
+changes, so several lineages may share a key, and replays tell them apart.
 """
 
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from holdover.exact.keys import digest
 from holdover.pipeline.hooks import locked
-from holdover.pipeline.parts import denoisers
-from holdover.pipeline.ranks import any_rank, parallel_groups
 from holdover.study import progress
 from holdover.study.calls import Call
+from holdover.study.checks import Checks
 from holdover.study.folder import Folder
-from holdover.study.look import Glance, Look, model_key
+from holdover.study.look import Glance, Look, ModelKey, model_key
 from holdover.study.ranks import Dealer
-from holdover.study.references import Reference, References, with_basis, with_samples
-from holdover.study.replay import Depth, Replay, has_recorded_latents, replay
+from holdover.study.references import Reference, References
 from holdover.study.runner import Runner
 
 CHANGED = "The model, its options, its scheduler or the device changed, so references are computed afresh."
-_ABOVE_NOISE = 4  # times the difference between two runs of a pipeline that does not repeat itself
 
 
 class PipelineChanged(RuntimeError):
@@ -32,6 +29,8 @@ class PipelineChanged(RuntimeError):
 
 
 class _Verdict(enum.IntEnum):
+    """Of several ranks' verdicts, the last in this order stands."""
+
     EMPTY = enum.auto()
     UNKNOWN = enum.auto()  # it has references, but none of these calls
     HOLDS = enum.auto()
@@ -48,120 +47,84 @@ class Lineage:
         self._references = references
         self._dealer = dealer
         self._calls = calls
-        self._key = ""
+        self._checks = Checks(runner)
+        self._key = ModelKey("", b"")
         self._glance: list[object] = []
+        self._restless: set[int] = set()  # places in a glance that change with no effect, such as a counter
         self._has_drifted = False  # since the pipeline was last checked
         self._is_checking = False
-        self._turn = itertools.count()
         self._known_looks: set[str] = set()  # beyond those in the folder
-        self._harmless: set[bytes] = set()  # replays that differ from a reference which a whole run then gave
         runner.after_run = self._check_after_run
 
     def _look(self) -> str:
         with locked(self._runner.pipe):
             return Look(self._runner.pipe, [call.opaque for call in self._calls if call.opaque]).digest()
 
-    def _any_rank(self, flag: bool) -> bool:
-        """The ranks of a parallel denoiser must make the same runs."""
-        return any_rank(flag, parallel_groups(denoisers(self._runner.pipe).values()), self._runner.device)
+    def _knows(self, name: str, look: str) -> bool:
+        marker = f"look-{name}-{look}"
+        return marker in self._known_looks or marker in self._folder
 
-    def _differs_beyond_noise(self, reference: Reference, one: Replay, other: Replay) -> bool:
-        if one.first is None or other.first is None:
-            return False
-        recorded = reference.latent(0, 1)
-        if one.first.shape != recorded.shape:
-            return True
-        error = (one.first.float() - recorded.float()).norm()
-        noise = (one.first.float() - other.first.float()).norm()
-        return not error <= _ABOVE_NOISE * noise
-
-    def _holds(self, reference: Reference, depth: Depth, looks_the_same: bool) -> Replay | None:
-        """The replay, if the pipeline still gives the reference."""
-        part = min(depth, Depth.SPOTS)
-        first = replay(self._runner, reference, part)
-        agrees = not self._any_rank(not first.matches and first.digest not in self._harmless)
-        if agrees and (depth < Depth.WHOLE or not reference.trajectories):
-            return first
-        if not agrees:
-            second = replay(self._runner, reference, part)
-            if self._any_rank(self._differs_beyond_noise(reference, first, second)):
-                return None
-            if self._any_rank(first.digest != second.digest):  # it does not repeat itself, so bits cannot tell
-                return first if looks_the_same else None
-        if self._any_rank(not replay(self._runner, reference, Depth.WHOLE).matches):
-            return None
-        self._harmless.add(first.digest)
-        return first
-
-    def _migrate(self, old: list[Reference]) -> bool:
-        """Give version 1 references what they lack, where a replay shows them to be right. The rest are run again."""
-        sound = list(filter(has_recorded_latents, old))
-        any_holds = not sound
-        for reference in sound:
-            found = self._holds(reference, Depth.DECODE if any_holds else Depth.SPOTS, looks_the_same=True)
-            if found is None:
-                continue
-            any_holds = True
-            tensors = self._folder.tensors(reference.name)
-            record = with_basis(reference.record, self._runner, found.bases).model_copy(update={"migrated": True})
-            record = with_samples(record, reference.call, tensors["output"].numpy(), tensors.get("0.0"))
-            self._folder.put(reference.name, record, tensors)
-        return any_holds
-
-    def _representatives(self, saved: list[Reference]) -> list[Reference]:
-        """One reference for each schedule and set of callbacks, and not a blank one where there is a choice."""
-        chosen: dict[object, Reference] = {}
-        for reference in sorted(saved, key=lambda each: all(each.blank)):
-            call = reference.call
-            chosen.setdefault((call.group, tuple(map(id, call.opaque.values()))), reference)
-        return list(chosen.values())
+    def _save_look(self, look: str) -> None:
+        if not self._knows(self.name, look):
+            self._folder.note(f"look-{self.name}-{look}")
 
     def _saved(self, name: str) -> list[Reference]:
         found = [self._references.saved(name, call) for call in self._calls if self._dealer.owns(call)]
         return [reference for reference in found if reference is not None]
 
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        self._is_checking = True
+        try:
+            yield
+        finally:
+            self._is_checking = False
+
     def _judge(self, name: str, look: str, probe: bool) -> _Verdict:
-        marker = f"look-{name}-{look}"
-        looks_the_same = not self._any_rank(marker not in self._known_looks and marker not in self._folder)
+        checks = self._checks
+        looks_the_same = not checks.on_any_rank(not self._knows(name, look))
         saved = self._saved(name)
-        current = [reference for reference in saved if reference.record.basis is not None]
         if not saved:
-            is_empty = looks_the_same or not self._folder.names(f"reference-{name}-")
-            return _Verdict.EMPTY if is_empty else _Verdict.UNKNOWN
+            is_free = looks_the_same or not self._folder.names(f"reference-{name}-")
+            return _Verdict.EMPTY if is_free else _Verdict.UNKNOWN
+        old = [reference for reference in saved if reference.record.basis is None]
+        current = [reference for reference in saved if reference.record.basis is not None]
         if not current:
-            return _Verdict.HOLDS if self._migrate(saved) else _Verdict.DIFFERS
-        checks = [(reference, Depth.WHOLE) for reference in self._representatives(current)]
-        if looks_the_same:
-            checks = self._light_checks(current) if probe else []
-        if not all(self._holds(reference, depth, looks_the_same) for reference, depth in checks):
-            return _Verdict.DIFFERS
-        self._migrate([reference for reference in saved if reference.record.basis is None])
-        return _Verdict.HOLDS
+            holds = checks.migrate(old)
+        elif looks_the_same:
+            holds = not probe or checks.hold_in_part(current)
+        else:
+            holds = checks.hold_thoroughly(current)
+        if holds and current:
+            checks.migrate(old)
+        return _Verdict.HOLDS if holds else _Verdict.DIFFERS
 
-    def _light_checks(self, saved: list[Reference]) -> list[tuple[Reference, Depth]]:
-        """Library code keeps its state where a look sees it. The user's may keep it anywhere, and act at any step."""
-        representatives = self._representatives(saved)
-        by_callbacks = {tuple(map(id, each.call.opaque.values())): each for each in representatives if each.call.opaque}
-        chosen = list(by_callbacks.values()) or [representatives[next(self._turn) % len(representatives)]]
-        return [(each, Depth.FIRST_STEP if self._runner.is_pure(each.call) else Depth.SPOTS) for each in chosen]
+    def _names(self, key: ModelKey) -> Iterator[str]:
+        """The lineages to try. Options that differ from the present one's may have no effect, so that goes first."""
+        present = self.name if key.weights == self._key.weights else None
+        if present:
+            yield present
+        numbered = (digest(key.name, number).hex()[:16] for number in itertools.count(1))
+        yield from (name for name in itertools.chain([key.name], numbered) if name != present)
 
-    def _find(self, key: str, look: str, probe: bool) -> tuple[str, bool]:
-        """The first lineage that holds or is free, and whether another was found to differ."""
-        numbered = (digest(key, number).hex()[:16] for number in itertools.count(1))
-        present = [self.name] if key == self._key else []
-        tried: set[str] = set()
+    def _find(self, key: ModelKey, look: str, probe: bool) -> tuple[str, bool]:
+        """The first lineage that holds or is free, and whether it is new because another differs."""
+        names = self._names(key)
         any_differs = False
-        for name in itertools.chain(present, [key], numbered):
-            if name in tried:
-                continue
-            tried.add(name)
-            verdict = max(
-                self._dealer.ranks.gather(functools.partial(self._judge, name, look, probe or name != self.name))
-            )
-            if verdict in (_Verdict.EMPTY, _Verdict.HOLDS):
+        while True:
+            name = next(names)
+            judge = functools.partial(self._judge, name, look, probe or name != self.name)
+            verdict = max(self._dealer.ranks.gather(judge))
+            is_anothers = name == self.name and key.name != self._key.name  # if it is empty, for lack of a check
+            if verdict == _Verdict.HOLDS or (verdict == _Verdict.EMPTY and not is_anothers):
                 return name, any_differs and verdict == _Verdict.EMPTY
             any_differs |= verdict == _Verdict.DIFFERS
-        raise AssertionError
+
+    def _loses_references(self, name: str, key: ModelKey) -> bool:
+        filed = self._folder.names("reference-")
+        if self.name:
+            return any(self.name in each for each in filed)
+        return bool(filed) and not any(name in each or key.name in each for each in filed)
 
     def settle(self, probe: bool) -> bool:
         """Set `name` for the pipeline as it is now, and say whether it changed. Without `probe`, trust its looks."""
@@ -169,31 +132,21 @@ class Lineage:
         runner.survey()
         key = model_key(runner.pipe)
         look = self._look()
-        self._is_checking = True
-        try:
+        with self._checking():
             name, is_new_variant = self._find(key, look, probe)
-        finally:
-            self._is_checking = False
         has_changed = name != self.name
         if has_changed:
-            filed = self._folder.names("reference-")
-            is_new_model = bool(filed) and not any(name in each or key in each for each in filed)
-            had_references = bool(self.name) and any(self.name in each for each in filed)
-            if had_references or is_new_variant or is_new_model:
+            if is_new_variant or self._loses_references(name, key):
                 progress.current().warn(CHANGED)
             runner.forget_shared_work()
             self._references.cool_down()
+            self._restless.clear()
         self.name = name
         self._key = key
         self._has_drifted = False
         self._glance = Glance(runner.pipe).words
         self._save_look(look)
         return has_changed
-
-    def _save_look(self, look: str) -> None:
-        marker = f"look-{self.name}-{look}"
-        if marker not in self._known_looks and marker not in self._folder:
-            self._folder.put(marker)
 
     def note_first_runs(self) -> None:
         """After new references: a pipeline's first calls leave traces in it, which are no change."""
@@ -210,19 +163,23 @@ class Lineage:
         if self._is_checking or not self.name:
             return
         runner = self._runner
+        checks = self._checks
         glance = Glance(runner.pipe).words
-        if not self._any_rank(glance != self._glance):
+        pairs = itertools.zip_longest(glance, self._glance)
+        changed = {at for at, (now, before) in enumerate(pairs) if now != before}
+        if not checks.on_any_rank(bool(changed - self._restless)):
             return
+        is_comparable = len(glance) == len(self._glance)
         self._glance = glance
         self._has_drifted = True
         runner.survey()
-        self._is_checking = True
-        try:
-            is_same = not self._any_rank(model_key(runner.pipe) != self._key)
-            checked = self._representatives(self._saved(self.name))[:1]
-            is_same = is_same and all(self._holds(reference, Depth.SPOTS, True) for reference in checked)
-        finally:
-            self._is_checking = False
-        if not is_same:
+        with self._checking():
+            has_other_weights = checks.on_any_rank(model_key(runner.pipe).weights != self._key.weights)
+            is_harmless = not has_other_weights and checks.hold_after_drift(self._saved(self.name))
+        if not is_harmless:
             runner.forget_shared_work()
             raise PipelineChanged("The pipeline changed while the study was working. Start the step again.")
+        if not is_comparable:
+            self._restless.clear()
+        elif runner.has_users_code:
+            self._restless |= changed

@@ -1,8 +1,10 @@
 """Describing a whole pipeline as far as it can be read, so that a study knows when to check its references."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,11 +39,17 @@ def switches(pipe: Pipeline) -> list[object]:
     return [type(pipe).__name__, options, adapters, type(pipe.scheduler).__name__, scheduler, shift]
 
 
-def model_key(pipe: Pipeline) -> str:
-    """The name under which a study files its work, from the weights, options and hardware. It must never change."""
+class ModelKey(NamedTuple):
+    name: str  # under which a study files its work, from the weights, options and hardware. It must never change
+    weights: bytes  # the same without the options, which code may change as it runs
+
+
+def model_key(pipe: Pipeline) -> ModelKey:
     with locked(pipe):
-        weights = {name: fingerprint(private.unwrap(model), portable=True) for name, model in models(pipe).items()}
-        return digest(weights, switches(pipe), numerics(private.execution_device(pipe))).hex()[:16]
+        prints = {name: fingerprint(private.unwrap(model), portable=True) for name, model in models(pipe).items()}
+        settings = numerics(private.execution_device(pipe))
+        name = digest({part: each.whole for part, each in prints.items()}, switches(pipe), settings)
+        return ModelKey(name.hex()[:16], digest({part: each.weights for part, each in prints.items()}, settings))
 
 
 class Glance(State):
@@ -57,12 +65,6 @@ class Glance(State):
         )
 
     def gap(self, value: object, reason: str) -> None:
-        if isinstance(value, nn.Module):
-            self.words.append(list(private.diffusers_hooks(value)))
-            value = code.users_part(vars(value)["forward"])
-        self.add_users_code(value)
-
-    def add_users_code(self, value: object) -> None:
         self.words.append(code.name_of(value))
 
     def add_tensor(self, tensor: Tensor) -> None: ...
@@ -118,16 +120,19 @@ class Look(Glance):
             return
         step = bool(self._reach)
         self._reach += step
-        super().add_compound(value)
-        self._reach -= step
+        try:
+            super().add_compound(value)
+        finally:
+            self._reach -= step
 
-    def add_users_code(self, value: object) -> None:
-        super().add_users_code(value)
+    def gap(self, value: object, reason: str) -> None:
+        super().gap(value, reason)
         if value is None or self.is_repeat(value, "as code"):
             return
         self._reach += 1
-        for each in _contents(value):
-            self.add(each)
+        with contextlib.suppress(Exception):  # it stays unread
+            for each in _contents(value):
+                self.add(each)
         self._reach -= 1
 
     def digest(self) -> str:
@@ -143,16 +148,11 @@ def _source(body: types.CodeType) -> list[object]:
 def _contents(value: object) -> Iterable[object]:
     """What can be read of something that is not plain state."""
     if isinstance(value, types.FunctionType):
-        names = code.names_used(value.__code__)
-        used = [value.__globals__[name] for name in names if name in value.__globals__]
-        return [_source(value.__code__), code.captured(value), used]
+        return [_source(value.__code__), code.captured(value), code.globals_used(value)]
     if isinstance(value, type):
-        members = {name: member for name, member in vars(value).items() if name == "__call__" or name[:2] != "__"}
-        return [
-            next(code.layers(member), None) if hasattr(member, "__get__") else member for member in members.values()
-        ]
+        return code.members(value)
     if isinstance(value, torch.ScriptObject):  # the packed weights of torch's own quantization
         return [value.__getstate__()] if hasattr(value, "__getstate__") else []
-    if isinstance(value, types.MethodType | functools.partial):
+    if isinstance(value, types.MethodType | functools.partial | nn.Module):
         return [value]
     return [getattr(value, "__dict__", None)]

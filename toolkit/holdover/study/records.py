@@ -49,6 +49,7 @@ class ResultRecord(Record):
     denoiser_calls: int | None = None
     masks: list[str] = []
     cosines: list[dict[int, float]] = []
+    declined: bool = False  # the policy could not serve the call, which was computed in full
     notes: list[str] = []
     scores: dict[str, list[float]] = {}  # other metrics, from the one rank that has the pixels
 

@@ -161,6 +161,5 @@ class References:
 
 def with_basis(record: ReferenceRecord, runner: Runner, bases: list[Basis]) -> ReferenceRecord:
     """The record, with what its trajectories were asked for."""
-    conditions = {name: (value,) for name, value in record.conditions.items()}
-    basis = Basis(pipeline=type(runner.pipe).__name__, conditions=conditions).joined(bases)
+    basis = Basis.of(runner.pipe, record.conditions).joined(bases)
     return record.model_copy(update={"basis": basis})

@@ -55,7 +55,8 @@ class _Replayed(Trajectory):
         if not session.is_comparable(self._index, stepped):
             return stepped
         if self.step in self._checked or self.step == session.reference.trajectories[self._index].steps:
-            return session.reference.latent(self._index, self.step).to(stepped, copy=True)
+            # In the pipeline's own memory layout, which chooses its kernels.
+            return torch.empty_like(stepped).copy_(session.reference.latent(self._index, self.step))
         return stepped
 
 

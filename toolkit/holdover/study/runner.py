@@ -20,7 +20,7 @@ from holdover.pipeline.hooks import Args, Forward, Hooks, Kwargs, locked, plain_
 from holdover.pipeline.parts import UnsupportedPipeline, bind, check_pipeline, denoisers, step_models
 from holdover.pipeline.private import Feature, Pipeline, Scheduler
 from holdover.pipeline.survey import Survey
-from holdover.steps.policy import is_built_in
+from holdover.steps.policy import may_meddle
 from holdover.steps.stepper import Observer, Start
 from holdover.study import progress
 from holdover.study.calls import Call
@@ -99,31 +99,29 @@ class Runner:
     def forget_shared_work(self) -> None:
         self._era = uuid.uuid4().hex
 
-    def is_pure(self, call: Call) -> bool:
-        """Whether only library code runs in the call, so that equal inputs are sure to give equal outputs."""
-        return not (self.has_users_code or call.opaque)
+    def is_pure(self, call: Call, config: Config = UNCACHED) -> bool:
+        """Whether only library code can touch the pipeline, so that equal inputs are sure to give equal outputs."""
+        return not (self.has_users_code or call.opaque or may_meddle(config.steps))
 
     def untimed_engine(self, config: Config = UNCACHED) -> Engine:
         """They all use one encoder cache, so each prompt is encoded once."""
         return Engine(config, self._encoders, measuring=True)
 
-    def _subject(self, call: Call, config: Config, scheduler: Scheduler) -> Pipeline:
+    def _subject(self, is_pure: bool, scheduler: Scheduler) -> Pipeline:
         """The user's code may read the pipeline as it runs, so it must then be the pipeline itself that does.
 
         Otherwise a copy runs, which no other cell can disturb.
         """
-        is_own_policy = config.steps is not None and not is_built_in(type(config.steps))
-        if scheduler is None and (is_own_policy or not self.is_pure(call)):
+        if scheduler is None and not is_pure:
             return self.pipe
         pipe = copy.copy(self.pipe)
         vars(pipe)["scheduler"] = copy.deepcopy(self.pipe.scheduler if scheduler is None else scheduler)
         return pipe
 
-    def _hook_denoisers(self, pipe: Pipeline, hooks: Hooks, call: Call, share: Share, stopwatch: Stopwatch) -> None:
+    def _hook_denoisers(self, pipe: Pipeline, hooks: Hooks, context: object | None, stopwatch: Stopwatch) -> None:
+        """Runs with the same `context` share work."""
         device = self.device
-        is_shared = share is Share.ALWAYS or (share is Share.IF_EXACT and self.is_pure(call))
-        work = self._work if is_shared else None
-        context = (self._era, call.key, self.is_pure(call))
+        work = None if context is None else self._work
 
         def denoise(name: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
             progress.check()
@@ -148,7 +146,10 @@ class Runner:
     ) -> Execution:
         progress.check()
         with locked(self.pipe):
-            pipe = self._subject(call, engine.config, scheduler)
+            is_pure = self.is_pure(call, engine.config)
+            is_shared = share is Share.ALWAYS or (share is Share.IF_EXACT and is_pure)
+            context = (self._era, call.key, is_pure) if is_shared else None
+            pipe = self._subject(is_pure, scheduler)
             device = self.device
             in_denoiser = Stopwatch(device)
             in_solver = Stopwatch(device)
@@ -164,7 +165,7 @@ class Runner:
 
             with Hooks() as hooks, torch.no_grad(), private.no_progress_bar(pipe):
                 hooks.intercept(pipe.scheduler, in_solver.time, "step")
-                self._hook_denoisers(pipe, hooks, call, share, in_denoiser)
+                self._hook_denoisers(pipe, hooks, context, in_denoiser)
                 output, seconds = timed(work, device)
             self.after_run()
         return Execution(

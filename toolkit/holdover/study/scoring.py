@@ -13,6 +13,7 @@ from torch import Tensor
 from holdover.config import Config
 from holdover.engine import UNCACHED, Engine
 from holdover.exact.keys import chain, content, digest
+from holdover.notes import Kind
 from holdover.pipeline import private
 from holdover.pipeline.hooks import locked
 from holdover.steps.policy import is_built_in
@@ -23,6 +24,8 @@ from holdover.study.ranks import Dealer, Reach
 from holdover.study.records import ResultRecord
 from holdover.study.references import Reference, References, read_only
 from holdover.study.runner import Runner, Share, StopRun
+
+_DECLINED = (Kind.MISMATCH, Kind.UNFOLLOWED)
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,7 @@ class Scorer:
         call = reference.call
         if candidate.fewer_steps is not None:
             call = self._shortened(reference, candidate.fewer_steps)
-        may_skip_decoding = timing is None and runner.is_pure(call) and bool(reference.trajectories)
+        may_skip_decoding = timing is None and runner.is_pure(call, candidate.config) and bool(reference.trajectories)
         steps = itertools.count(1)
         latents = digest(reference.name, reference.record.output, call.key)
 
@@ -163,6 +166,7 @@ class Scorer:
             denoiser_calls=done.denoiser_calls,
             masks=done.masks,
             cosines=done.cosines,
+            declined=not any("S" in mask for mask in done.masks) and any(n.kind in _DECLINED for n in done.notes),
             notes=[*kept.notes, *(note.text for note in done.notes)],
         )
 

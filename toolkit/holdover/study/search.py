@@ -48,10 +48,13 @@ class Target(NamedTuple):
         return cls(psnr, None if steps is None else check_steps(steps))
 
     def met(self, trial: Trial) -> bool:
-        return trial.psnr >= (self.psnr or 0) and trial.steps <= (self.steps or math.inf)
+        if self.psnr is not None:
+            return trial.has_evidence and trial.psnr >= self.psnr
+        return trial.steps <= (self.steps or math.inf)
 
     def best(self, trials: list[Trial]) -> Trial:
         """Of the trials that meet the target, the best on the other axis. Failing any, the nearest."""
+        trials = [trial for trial in trials if trial.has_evidence] or trials
         met = [trial for trial in trials if self.met(trial)]
         cheapest = min(met or trials, key=lambda trial: (trial.denoiser_calls, -trial.psnr))
         finest = max(met or trials, key=lambda trial: (trial.psnr, -trial.denoiser_calls))
@@ -60,6 +63,8 @@ class Target(NamedTuple):
         return finest if met else cheapest
 
     def shortfall(self, best: Trial) -> str:
+        if not best.has_evidence:
+            return "No setting could be measured on these test calls. Add calls like those that are fitted on."
         wanted = f"a mean of {self.psnr:g} dB" if self.psnr else f"{self.steps} steps"
         return f"No setting tried reached {wanted}. The nearest gives {best.psnr:.1f} dB from {best.steps:.3g} steps."
 

@@ -1,5 +1,6 @@
 """A study's references, as those that plans are fitted on and those that trials are scored on."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from holdover import markup
@@ -18,6 +19,16 @@ def _counted(references: Iterable[Reference], seen: set[str]) -> list[Scored]:
     return [each for each in scored if each.rows]
 
 
+def _placeholders(references: Iterable[Reference]) -> set[str]:
+    """The pictures that came from more than one noise, as when a safety checker puts one of its own in their place."""
+    sources = defaultdict(set)
+    for reference in references:
+        call = reference.call
+        for row, sample in enumerate(reference.record.samples if call.kwargs.get("latents") is None else ()):
+            sources[sample.marks[0]].add((call.seed, row))
+    return {picture for picture, noises in sources.items() if len(noises) > 1}
+
+
 class Split:
     """`model` is the pipeline as it stands, before any request."""
 
@@ -25,27 +36,31 @@ class Split:
         self.fit = list(fit)
         self.test = list(test)
         self._model = model
+        self._placeholders = _placeholders([*fit, *test])
         self.remarks = self._remarks()
 
     def _seen_by(self, references: Iterable[Reference]) -> set[str]:
-        return {mark for reference in references for mark in marks_of(reference.record.samples)}
+        return self._placeholders | {mark for reference in references for mark in marks_of(reference.record.samples)}
+
+    def _blanks(self, references: Iterable[Reference]) -> int:
+        samples = [sample for reference in references for sample in reference.record.samples]
+        return sum(sample.blank or sample.marks[0] in self._placeholders for sample in samples)
 
     def _remarks(self) -> tuple[str, ...]:
-        blank = sum(sum(reference.blank) for reference in [*self.fit, *self.test])
-        shown = sum(reference.blank.count(False) for reference in self.test)
+        blank = self._blanks([*self.fit, *self.test])
+        shown = sum(len(reference.record.samples) for reference in self.test) - self._blanks(self.test)
         repeated = shown - sum(len(each.rows) for each in _counted(self.test, self._seen_by(self.fit)))
         remarks = []
         if blank:
-            remarks.append(
-                f"Left out of fits and scores: {markup.count(blank, 'blank picture')}, as from a safety checker."
-            )
+            pictures = markup.count(blank, "blank picture")
+            remarks.append(f"Left out of fits and scores: {pictures}, as from a safety checker.")
         if repeated:
             remarks.append(f"Left out of scores: {markup.count(repeated, 'repeat')} of a sample in another call.")
         return tuple(remarks)
 
     def calibration(self) -> list[Scored]:
         """What a fit or a search may look at."""
-        scored = _counted(self.fit, set())
+        scored = _counted(self.fit, set(self._placeholders))
         if not scored:
             raise ValueError(
                 "Every picture to fit on is blank, as from a safety checker. Choose other calls with fit=."

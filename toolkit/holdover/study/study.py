@@ -82,7 +82,7 @@ class Study:
         self.time_limit = time_limit
         self._pipe = pipe
         self._shows_progress = progress
-        self._calls, self._fitted = split(parse_calls(pipe, calls), fit)
+        self._calls, self._fitted = split(pipe, parse_calls(pipe, calls), fit)
         self._metrics = _all_metrics({} if metrics is None else metrics)
         memory = _memory(memory_limit)
         self._bench = Workbench(pipe, self.fit_calls, self.test_calls, self._metrics, folder, memory, distributed)

@@ -138,6 +138,13 @@ class Trial:
         return fmean([mask.count("R") for mask in self.masks] or [math.nan])
 
     @property
+    def has_evidence(self) -> bool:
+        """Whether the scores say anything of the policy. Not if it never ran, or no picture depended on it."""
+        if all(result.record.declined for result in self.results):
+            return False
+        return self.worst() < PSNR_CAP or not any("S" in mask for mask in self.masks)
+
+    @property
     def shown_metrics(self) -> list[str]:
         """Those that are known or cheap."""
         is_cheap = sum(result.reference.record.size for result in self.results) <= _CHEAP
