@@ -35,7 +35,7 @@ def demo(device: str | None, unseen: int) -> dict[str, holdover.Study]:
     for side in (48, 128):
         conditions[f"{side} px"] = {"height": side, "width": side}
     conditions["batch 4"] = {"batch": 4}
-    for scale in (1.0, 1.5, 2.0, 7.0):
+    for scale in (1.0, 2.0, 4.5, 7.0):
         conditions[f"guidance {scale:g}"] = {"guidance_scale": scale}
     return {name: _demo_study(device, unseen, **changes) for name, changes in conditions.items()}  # type: ignore[arg-type]
 
@@ -83,8 +83,8 @@ def main() -> None:
     models = {"demo": demo, "cifar": cifar}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=models)
-    parser.add_argument("--steps", type=int, nargs="+", default=[4, 6, 10])
-    parser.add_argument("--unseen", type=int, default=24, help="samples to score on (default: %(default)s)")
+    parser.add_argument("--steps", type=int, nargs="+", default=[4, 10])
+    parser.add_argument("--unseen", type=int, default=12, help="samples to score on (default: %(default)s)")
     parser.add_argument("--device")
     args = parser.parse_args()
     studies = models[args.model](args.device, args.unseen)

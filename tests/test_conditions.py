@@ -103,9 +103,10 @@ def test_a_guiders_scale():
     pipe, call = zoo.build("hunyuan_image")
     config = Config(steps=study_of(pipe, call).fit(3))
     assert told(pipe, call, config)[0] == []
-    pipe.guider = pipe.guider.new(guidance_scale=9.0)
-    (warning,), report = told(pipe, call, config)
-    assert "guider.guidance_scale 9.0, tuned on 4.0" in warning and report.steps_skipped
+    for scale, is_served in [(2.0, True), (5.5, True), (9.0, False)]:
+        pipe.guider = pipe.guider.new(guidance_scale=scale)
+        (warning,), report = told(pipe, call, config)
+        assert "guider.guidance_scale" in warning and bool(report.steps_skipped) == is_served
 
 
 def test_a_branch_that_a_negative_prompt_adds():
@@ -178,8 +179,9 @@ ONE_FRAME = {"num_latent_frames_per_chunk": 1, "num_frames": 2}
         (ONE_FRAME, {}, True),
         ({}, ONE_FRAME, False),
         ({}, {"guidance_scale": 1.0}, True),
-        ({}, {"guidance_scale": 7.0}, True),
-        ({"guidance_scale": 1.0}, {"guidance_scale": 7.0}, False),
+        ({}, {"guidance_scale": 4.5}, True),
+        ({}, {"guidance_scale": 7.0}, False),
+        ({"guidance_scale": 7.0}, {"guidance_scale": 1.0}, True),
     ],
 )
 def test_on_trained_weights_another_condition_is_no_worse_than_fewer_steps(demo_studies, fitted, asked, is_served):

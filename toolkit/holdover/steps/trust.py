@@ -12,7 +12,8 @@ from holdover.steps.basis import BRANCHES, Basis, Condition
 from holdover.steps.policy import Mismatch
 
 _GUIDANCE = re.compile(r".*(guidance|cfg)_scale(_\d+)?")
-_STRONGER = 6  # times what guidance added in the fit, which is the scale less one
+_STRONGER = 1.5  # times the scale. The path bends more under strong guidance, which no linear mix foresees
+_LESS_FAINT = 6  # times what guidance added in the fit, which is the scale less one
 _SMALLER = 3  # times fewer values in a latent. The same noise hides more of a smaller picture
 _LARGER = 16
 
@@ -30,6 +31,12 @@ def _on_the_model(basis: Basis, request: Basis) -> Iterator[str]:
         yield f"the plan was tuned on a {basis.pipeline}, and this is a {request.pipeline}"
 
 
+def _strongest_served(fitted: float) -> float:
+    if fitted <= 1:
+        return 1
+    return min(_STRONGER * fitted, 1 + _LESS_FAINT * (fitted - 1))
+
+
 def _on_guidance(basis: Basis, request: Basis) -> Iterator[str]:
     for name, values in request.conditions.items():
         asked = _highest(values)
@@ -37,9 +44,9 @@ def _on_guidance(basis: Basis, request: Basis) -> Iterator[str]:
         if asked is None or fitted is None:
             continue
         has_more_branches = name == BRANCHES and asked > fitted
-        is_far_stronger = bool(_GUIDANCE.fullmatch(name)) and asked - 1 > _STRONGER * max(0, fitted - 1)
+        is_far_stronger = bool(_GUIDANCE.fullmatch(name)) and asked > _strongest_served(fitted)
         if has_more_branches or is_far_stronger:
-            yield f"the plan was fitted with far less guidance ({name} {fitted:g}, and this call has {asked:g})"
+            yield f"the plan was fitted with much less guidance ({name} {fitted:g}, and this call has {asked:g})"
 
 
 def _on_size(basis: Basis, request: Basis) -> Iterator[str]:
