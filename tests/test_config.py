@@ -85,7 +85,7 @@ def test_a_budget_is_read_whole_or_refused(size):
 
 
 @pytest.mark.parametrize(
-    ("size", "count"), [("62", 62), ("62 B", 62), (" 1.5GiB", 3 * 2**29), ("2\u00a0mb", 2 * 10**6)]
+    ("size", "count"), [("62", 62), ("62 B", 62), ("2G", 2 * 10**9), (" 1.5GiB", 3 * 2**29), ("2\u00a0mb", 2 * 10**6)]
 )
 def test_sizes_as_people_write_them(size, count):
     assert Config(encoders={"budget": size}).encoders.budget == count

@@ -7,11 +7,14 @@ import torch
 
 import holdover
 import zoo
-from conftest import EAGER, EVERYTHING, cached, render, same, study_of
+from conftest import EAGER, EVERYTHING, cached, count_calls, render, same, study_of
 from holdover.exact import checksums as reading
 from test_prefix import check, encoding, prefix, prompts
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
+    pytest.mark.filterwarnings("default", "error:Holdover"),  # the libraries' own vary with the GPU
+]
 
 
 def on_gpu(name, dtype=torch.float32):
@@ -105,6 +108,32 @@ def test_blocks_load_on_a_side_stream(tier, tmp_path):
         for ending in ([5], [6, 7]):
             check(pipe, {k: v.cuda() if torch.is_tensor(v) else v for k, v in prompts(ending).items()})
     assert cache.report().caches["prefix"].extra["hits_by_tier"] == {tier: 5}
+
+
+def test_a_plan_knows_its_model_on_either_device_and_under_offload():
+    pipe, call = zoo.build("qwen_image")
+    config = study_of(pipe, call).tune(steps=3).config
+    offloading = config.replace(on_mismatch="error", projections={"min_weight_bytes": 0, "offload_weights": True})
+    with holdover.attach(pipe.to("cuda"), offloading) as cache:
+        render(pipe, call)
+        render(pipe, call)
+    pipe.enable_model_cpu_offload()
+    report = cached(pipe, call, offloading)[1]
+    assert cache.report().steps_skipped == 10 and report.steps_skipped == 5
+    assert report.caches["encoders"].entries and not report.caches["encoders"].reasons
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_study_checks_one_step_and_notices_a_hook(offload):
+    pipe, call = on_gpu("sd")
+    if offload:
+        pipe.enable_model_cpu_offload()
+    study = study_of(pipe, call).prepare()
+    ran = count_calls(pipe.unet)
+    assert study.prepare() and len(ran) == 1
+    pipe.vae.decoder.register_forward_hook(lambda module, args, output: output * 2)
+    with pytest.warns(UserWarning, match="changed"):
+        assert study.evaluate(holdover.Config()).psnr == 100
 
 
 def test_the_demo_can_be_offloaded():

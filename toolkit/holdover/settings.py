@@ -17,7 +17,7 @@ from pydantic import (
 MIB = 2**20
 GIB = 2**30
 # pydantic reads as much of a size as it can and drops the rest, so that "1,5 GiB" would be one byte.
-_SIZE = re.compile(r"\s*([0-9]+|[0-9]*\.?[0-9]+\s*([kmgtpe]i?)?b)\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*([0-9]+|[0-9]*\.?[0-9]+\s*(b|[kmgtpe](i?b)?))\s*", re.IGNORECASE)
 
 
 class Settings(BaseModel):

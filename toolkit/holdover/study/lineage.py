@@ -166,7 +166,7 @@ class Lineage:
         checks = self._checks
         glance = Glance(runner.pipe).words
         pairs = itertools.zip_longest(glance, self._glance)
-        changed = {at for at, (now, before) in enumerate(pairs) if now != before}
+        changed = {at for at, (now, before) in enumerate(pairs) if now is not before and now != before}
         if not checks.on_any_rank(bool(changed - self._restless)):
             return
         is_comparable = len(glance) == len(self._glance)
