@@ -159,8 +159,9 @@ class Study:
     @property
     def references(self) -> list[Reference]:
         """One for each of `calls`."""
-        with self.working():
-            return self._known_references()
+        if not self._depth:  # work that is under way, perhaps a tuner's, has checked them and may take long
+            self.prepare()
+        return self._known_references()
 
     @property
     def trials(self) -> list[Trial]:
