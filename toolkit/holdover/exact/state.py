@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from holdover.exact.keys import Unkeyable, digest, is_plain
 from holdover.pipeline import code, private
-from holdover.pipeline.code import Inspector
 from holdover.pipeline.hooks import SLOT
+from holdover.pipeline.inspector import Inspector
 from holdover.pipeline.parts import is_adapted
+from holdover.pipeline.reach import captured
 
 WORDS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device})
 _UNREAD = private.MODULE_TABLES | private.WRAPPER_STATE | private.BOOKKEEPING
@@ -137,7 +138,7 @@ class State:
             self._users_code([users])
         else:
             self.words.append(f"{code.home(function)}.{code.name_of(function)}")
-            self._add_items(code.captured(function))
+            self._add_items(captured(function))
 
     def add_attributes(self, holder: object, attributes: Mapping[str, object]) -> None:
         words = self.words

@@ -5,7 +5,8 @@ import functools
 from torch import nn
 
 from holdover.pipeline import private
-from holdover.pipeline.code import FUNCTIONS, Inspector
+from holdover.pipeline.code import FUNCTIONS
+from holdover.pipeline.inspector import Inspector
 from holdover.pipeline.parts import denoisers, guiders, models
 from holdover.pipeline.private import Pipeline
 

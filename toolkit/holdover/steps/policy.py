@@ -10,7 +10,7 @@ import torch
 from pydantic import model_serializer
 from torch import Tensor
 
-from holdover.pipeline.code import is_self_contained
+from holdover.pipeline.reach import is_self_contained
 from holdover.pipeline.values import clone, tensors
 from holdover.settings import Settings
 from holdover.steps.basis import Basis

@@ -16,8 +16,10 @@ from holdover.exact.state import WORDS, State, adapter_switches
 from holdover.pipeline import code, private
 from holdover.pipeline.devices import numerics
 from holdover.pipeline.hooks import locked
+from holdover.pipeline.inspector import Inspector
 from holdover.pipeline.parts import guiders, models
 from holdover.pipeline.private import Pipeline
+from holdover.pipeline.reach import captured, globals_used, members
 from holdover.settings import Settings
 
 _LONGEST = 1000  # items of a container that are read
@@ -59,7 +61,7 @@ class Glance(State):
         self._scheduler = pipe.scheduler
         # Between calls these keep the state of the last one in private attributes.
         self._stateful = [pipe, *guiders(pipe).values(), *(part for part in vars(pipe).values() if _is_tokenizer(part))]
-        inspector = code.Inspector()
+        inspector = Inspector()
         super().__init__(
             [pipe, *others, switches(pipe), inspector.everywhere(), inspector.torch_description()], inspector
         )
@@ -148,9 +150,9 @@ def _source(body: types.CodeType) -> list[object]:
 def _contents(value: object) -> Iterable[object]:
     """What can be read of something that is not plain state."""
     if isinstance(value, types.FunctionType):
-        return [_source(value.__code__), code.captured(value), code.globals_used(value)]
+        return [_source(value.__code__), captured(value), globals_used(value)]
     if isinstance(value, type):
-        return code.members(value)
+        return members(value)
     if isinstance(value, torch.ScriptObject):  # the packed weights of torch's own quantization
         return [value.__getstate__()] if hasattr(value, "__getstate__") else []
     if isinstance(value, types.MethodType | functools.partial | nn.Module):
