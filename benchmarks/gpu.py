@@ -196,7 +196,7 @@ def main() -> int:
     if device.type == "cpu" and not args.small:
         parser.error("there is no CUDA device. Use --small to try the benchmark on the CPU.")
     print(machine(device))
-    tests = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[1] / "tests/test_cuda.py")]
+    tests = [sys.executable, "-m", "pytest", "-q", "--tb=line", str(Path(__file__).parents[1] / "tests/test_cuda.py")]
     failed = device.type == "cuda" and subprocess.run(tests).returncode != 0
     loading(device, args.small)
 

@@ -20,6 +20,7 @@ import holdover
 import quantizers
 import zoo
 from conftest import EVERYTHING, cached, render, same, uncached
+from holdover.pipeline.code import is_library
 
 GAIN = 1.0
 
@@ -360,6 +361,13 @@ def test_a_file_of_the_users_with_a_librarys_name(wan, name, tmp_path, monkeypat
     exec("import torch\nclass Linear(torch.nn.Linear): ...", vars(module))
     wan[0].transformer.blocks[0].attn2.to_v.__class__ = module.Linear
     assert "outside the libraries" in cached(*wan, EVERYTHING)[1].caches["cross_attention"].reasons[0]
+
+
+@pytest.mark.parametrize(("name", "file"), [("einops", "einops.py"), ("einops.inner", "einops/inner/__init__.py")])
+def test_a_library_that_is_installed_into_a_folder_of_its_own(name, file, tmp_path, monkeypatch):
+    (tmp_path / "einops-1.0.dist-info").mkdir()
+    monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__=str(tmp_path / file)))
+    assert is_library(name)
 
 
 def test_keys_are_the_same_in_another_process():

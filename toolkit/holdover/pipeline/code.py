@@ -29,19 +29,23 @@ CONSTANTS = (type(None), bool, int, float, str)
 
 
 @functools.cache
-def _is_installed(file: str | None) -> bool:
+def _is_installed(file: str | None, depth: int) -> bool:
+    """Whether a module is in the standard library or, `depth` packages up, in a folder that pip installed into."""
     if file is None:  # built in
         return True
     path = Path(file)
-    standard_library = Path(functools.__file__).parent
-    return path.is_relative_to(standard_library) or "site-packages" in path.parts or "dist-packages" in path.parts
+    if path.is_relative_to(Path(functools.__file__).parent):
+        return True
+    root = path.parents[min(depth + (path.stem == "__init__"), len(path.parents) - 1)]
+    return root.name in ("site-packages", "dist-packages") or any(root.glob("*.dist-info"))
 
 
 def is_library(module_name: str | None) -> bool:
-    package = (module_name or "").partition(".")[0]
+    name = module_name or ""
+    package = name.partition(".")[0]
     if package in _CORE:
         return True
-    return package in _SUPPORTING and _is_installed(getattr(sys.modules.get(module_name or ""), "__file__", None))
+    return package in _SUPPORTING and _is_installed(getattr(sys.modules.get(name), "__file__", None), name.count("."))
 
 
 def layers(function: object) -> Iterator[object]:
