@@ -87,6 +87,10 @@ def _is_within(value: Condition, seen: Sequence[Condition]) -> bool:
     return bool(numbers) and isinstance(value, int | float) and min(numbers) <= value <= max(numbers)
 
 
+def _order(value: Condition) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (math.inf, str(value))
+
+
 def _shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
@@ -115,7 +119,7 @@ class Basis(Settings):
         for basis in every:
             for name, seen in basis.conditions.items():
                 values.setdefault(name, {}).update(dict.fromkeys(seen))
-        conditions = {name: tuple(seen) for name, seen in values.items()}
+        conditions = {name: tuple(sorted(seen, key=_order)) for name, seen in values.items()}
         shapes = tuple(dict.fromkeys(shape for basis in every for shape in basis.shapes))
         return self.model_copy(update={"conditions": conditions, "shapes": shapes})
 
