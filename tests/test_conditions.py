@@ -113,7 +113,7 @@ def test_a_branch_that_a_negative_prompt_adds():
     pipe, call = zoo.build("qwen_image")
     config = Config(steps=study_of(pipe, call).fit(3))
     (warning,), _ = told(pipe, call, config, negative_prompt=None)
-    assert "guidance branches 1, tuned on 2" in warning
+    assert "guidance branches 2, and this call has 1" in warning
 
 
 def test_a_measurement_on_the_new_weights_vouches_for_an_old_plan(sd):
@@ -138,12 +138,13 @@ def test_a_plan_for_another_model_is_computed_in_full(sd, version):
 @pytest.mark.parametrize(
     ("fitted", "asked", "why"),
     [
-        ({"guidance_scale": 1.0}, {"guidance_scale": 1.5}, "less guidance"),
+        ({"guidance_scale": 1.0}, {"guidance_scale": 1.5}, "other guidance"),
         (
             {"guidance_scale": 1.05},
             {"guidance_scale": 4.0},
-            r"less guidance \(guidance_scale 1.05, and this call has 4\)",
+            r"other guidance \(guidance_scale 1.05, and this call has 4\)",
         ),
+        ({}, {"guidance_scale": 2.0}, "other guidance"),
         ({"height": 32, "width": 32}, {}, "4 times smaller"),
         ({}, {"height": 80, "width": 80}, "25 times larger"),
     ],
@@ -178,10 +179,10 @@ ONE_FRAME = {"num_latent_frames_per_chunk": 1, "num_frames": 2}
     [
         (ONE_FRAME, {}, True),
         ({}, ONE_FRAME, False),
-        ({}, {"guidance_scale": 1.0}, True),
+        ({}, {"guidance_scale": 1.5}, True),
         ({}, {"guidance_scale": 4.5}, True),
         ({}, {"guidance_scale": 7.0}, False),
-        ({"guidance_scale": 7.0}, {"guidance_scale": 1.0}, True),
+        ({"guidance_scale": 7.0}, {"guidance_scale": 1.0}, False),
     ],
 )
 def test_on_trained_weights_another_condition_is_no_worse_than_fewer_steps(demo_studies, fitted, asked, is_served):

@@ -79,14 +79,18 @@ def test_a_sample_that_was_fitted_on_is_not_unseen(sd, case):
         holdover.Study(pipe, [fresh, repeat], fit=[0], progress=False).evaluate(trial.config)
 
 
-def test_the_default_split_fits_on_enough_guidance(sd):
+def test_the_default_split_covers_the_guidance(sd):
     pipe, call = sd
     calls = [{**call, "seed": seed, "guidance_scale": scale} for seed, scale in enumerate([1.0, 3.0, 5.0, 7.0])]
     study = holdover.Study(pipe, calls, progress=False)
-    assert [each.seed for each in study.fit_calls] == [2] and study.tune(steps=3).steps == 3
+    trial = study.tune(steps=3)
+    assert [each.seed for each in study.fit_calls] == [2] and [mask.count("R") for mask in trial.masks] == [8, 3, 3]
+    assert trial.psnr == pytest.approx(np.mean(trial.scores()[1:]))
+    assert trial.reached and "other guidance" in repr(trial)
+    assert holdover.Study(pipe, calls, fit=2, progress=False).tune(steps=3).steps == 3
     with pytest.warns(UserWarning, match="No setting could be measured"):
         trial = holdover.Study(pipe, calls, fit=[0], progress=False).tune(psnr=50)
-    assert trial.reached is False and trial.config.tuned is None and "much less guidance" in repr(trial)
+    assert trial.reached is False and trial.config.tuned is None and "other guidance" in repr(trial)
 
 
 @pytest.mark.parametrize("flagged", [[1], [1, 2]])

@@ -325,8 +325,8 @@ def test_guidance_is_a_term_only_where_there_is_some(name):
             weight.data.mul_(10)  # random weights hardly heed the prompt
     guided, plain = (study_of(pipe, {**call, "guidance_scale": scale}).fit(3) for scale in (5.0, 1.0))
     assert "guidance2" in guided.plans[0].mixes[-1] and "guidance" not in str(plain.plans[0].mixes)
-    with pytest.warns(UserWarning, match="guidance branches 1, tuned on 2"):
-        assert cached(pipe, call, guided, guidance_scale=1.0)[1].steps_computed == 3
+    with pytest.warns(UserWarning, match="other guidance"):
+        assert cached(pipe, call, guided, guidance_scale=1.0)[1].steps_computed == 8
 
 
 def test_a_hand_written_loop_gives_what_the_pipeline_does(wan):

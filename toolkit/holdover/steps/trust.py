@@ -14,12 +14,13 @@ from holdover.steps.policy import Mismatch
 _GUIDANCE = re.compile(r".*(guidance|cfg)_scale(_\d+)?")
 _STRONGER = 1.5  # times the scale. The path bends more under strong guidance, which no linear mix foresees
 _LESS_FAINT = 6  # times what guidance added in the fit, which is the scale less one
+_WEAKER = 2.5  # times below the lowest scale
 _SMALLER = 3  # times fewer values in a latent. The same noise hides more of a smaller picture
 _LARGER = 16
 
 
-def _highest(values: Sequence[Condition]) -> float | None:
-    return max((value for value in values if isinstance(value, int | float)), default=None)
+def _numbers(values: Sequence[Condition]) -> list[float]:
+    return [value for value in values if isinstance(value, int | float)]
 
 
 def _on_the_model(basis: Basis, request: Basis) -> Iterator[str]:
@@ -31,22 +32,23 @@ def _on_the_model(basis: Basis, request: Basis) -> Iterator[str]:
         yield f"the plan was tuned on a {basis.pipeline}, and this is a {request.pipeline}"
 
 
-def _strongest_served(fitted: float) -> float:
-    if fitted <= 1:
-        return 1
-    return min(_STRONGER * fitted, 1 + _LESS_FAINT * (fitted - 1))
+def _is_near(asked: float, fitted: list[float]) -> bool:
+    """Whether a guidance scale is near enough to those fitted. Every scale up to 1 means none."""
+    asked = max(1, asked)
+    strongest = max(1, *fitted)
+    highest = min(_STRONGER * strongest, 1 + _LESS_FAINT * (strongest - 1))
+    return min(fitted) / _WEAKER <= asked <= highest
 
 
 def _on_guidance(basis: Basis, request: Basis) -> Iterator[str]:
     for name, values in request.conditions.items():
-        asked = _highest(values)
-        fitted = _highest(basis.conditions.get(name, ()))
-        if asked is None or fitted is None:
-            continue
-        has_more_branches = name == BRANCHES and asked > fitted
-        is_far_stronger = bool(_GUIDANCE.fullmatch(name)) and asked > _strongest_served(fitted)
-        if has_more_branches or is_far_stronger:
-            yield f"the plan was fitted with much less guidance ({name} {fitted:g}, and this call has {asked:g})"
+        fitted = _numbers(basis.conditions.get(name, ()))
+        for asked in _numbers(values) if fitted else ():
+            has_other_branches = name == BRANCHES and asked not in fitted
+            is_far = bool(_GUIDANCE.fullmatch(name)) and not _is_near(asked, fitted)
+            if has_other_branches or is_far:
+                seen = ", ".join(f"{value:g}" for value in fitted)
+                yield f"the plan was fitted with quite other guidance ({name} {seen}, and this call has {asked:g})"
 
 
 def _on_size(basis: Basis, request: Basis) -> Iterator[str]:
@@ -59,8 +61,8 @@ def _on_size(basis: Basis, request: Basis) -> Iterator[str]:
                 yield f"this {extent} is {asked / max(fitted):.0f} times larger than any that the plan was fitted on"
 
 
-def has_far_more_guidance(fitted: Basis, request: Basis) -> bool:
-    return any(_on_guidance(fitted, request))
+def serves_guidance(fitted: Basis, request: Basis) -> bool:
+    return not any(_on_guidance(fitted, request))
 
 
 def check_trusted(basis: Basis, request: Basis) -> None:

@@ -17,7 +17,7 @@ from holdover.pipeline.parts import bind
 from holdover.pipeline.private import Pipeline, execution_device
 from holdover.pipeline.values import clone
 from holdover.steps.basis import Basis, call_conditions
-from holdover.steps.trust import has_far_more_guidance
+from holdover.steps.trust import serves_guidance
 
 CallSpec = str | Mapping[str, Any]
 _SHAPES_NO_SCHEDULE = re.compile(r".*prompt.*|.*scale.*|batch_size|num_\w+_per_\w+|.*_kwargs|callback.*|class_labels")
@@ -140,14 +140,22 @@ def _add_seeds(calls: list[Call], groups: list[list[int]]) -> None:
 
 
 def _cover_guidance(pipe: Pipeline, calls: list[Call], members: list[int], chosen: list[int]) -> None:
-    """Fit on the call with the most guidance, if a plan would otherwise decline to serve it."""
+    """Swap the first and last calls to fit on for others, where a plan would then serve more of the group."""
     bases = {at: Basis.of(pipe, call_conditions(pipe, calls[at].bound(pipe))) for at in members}
     fitted = [at for at in chosen if at in bases]
-    for at in members if fitted else ():
-        covered = bases[fitted[0]].joined(bases[each] for each in fitted)
-        if has_far_more_guidance(covered, bases[at]):
-            chosen[chosen.index(fitted[-1])] = at
-            fitted[-1] = at
+
+    def served(choice: list[int]) -> int:
+        covered = bases[choice[0]].joined(bases[at] for at in choice)
+        return sum(serves_guidance(covered, basis) for basis in bases.values())
+
+    for slot in dict.fromkeys([len(fitted) - 1, 0]) if fitted else ():
+        if served(fitted) == len(members):
+            return
+        others = {str(bases[at].conditions): at for at in members if at not in fitted}
+        choices = [[*fitted[:slot], at, *fitted[slot + 1 :]] for at in others.values()]
+        best = max([fitted, *choices], key=served)
+        chosen[chosen.index(fitted[slot])] = best[slot]
+        fitted = best
 
 
 def split(pipe: Pipeline, calls: list[Call], fit: int | Sequence[int] | None) -> tuple[list[Call], list[int]]:
