@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from holdover.exact.keys import digest
 from holdover.files import write_text
-from holdover.pipeline.ranks import is_distributed
+from holdover.pipeline.ranks import is_distributed, is_under_torchrun
 from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import StepPolicy
 from holdover.steps.velocity import VelocitySkip
@@ -134,7 +134,7 @@ def _tune(args: argparse.Namespace) -> int:
 
 def _unreached(is_leader: bool) -> int:
     """torchrun reports any status but 0 as a crash, with a traceback, and does not pass it on."""
-    if not (dist.is_available() and dist.is_torchelastic_launched()):
+    if not is_under_torchrun():
         return UNREACHED
     if is_leader:
         print("holdover: the target was not reached. The best config found was saved.", file=sys.stderr)

@@ -1,7 +1,6 @@
 """Loading a checkpoint by hub name or folder, with a dtype and call arguments that suit its pipeline."""
 
 import inspect
-import re
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -14,6 +13,7 @@ from holdover.config import Config
 from holdover.files import PathLike, read_text
 from holdover.models.demo import SETTINGS as DEMO_SETTINGS
 from holdover.models.demo import demo
+from holdover.pipeline.parts import HUB_NAME
 
 _VIDEO = {"height": 384, "width": 640, "num_frames": 66}
 # By pipeline class. What is left out takes the pipeline's own default.
@@ -26,7 +26,6 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "FluxPipeline": {"height": 1024, "width": 1024, "num_inference_steps": 28, "guidance_scale": 3.5},
     "QwenImagePipeline": {"height": 1024, "width": 1024, "num_inference_steps": 50, "negative_prompt": " "},
 }
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _OTHER_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".rtf", ".ipynb", ".html")
 _OTHER_BEGINNINGS = ("{\\rtf", '{"', '["', "[{", "{\n", "[\n", "<?xml", "<!", "%PDF")
 
@@ -116,7 +115,7 @@ def _checkpoint_name(model: PathLike) -> str:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return str(folder)
-    if folder.exists() or not _HUB_NAME.fullmatch(str(model)):
+    if folder.exists() or not HUB_NAME.fullmatch(str(model)):
         raise FileNotFoundError(
             f'{model} is not "demo", a diffusers folder or a hub name such as google/ddpm-cifar10-32.'
         )

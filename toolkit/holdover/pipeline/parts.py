@@ -13,7 +13,7 @@ from holdover.pipeline.private import Pipeline, Scheduler, pytree
 
 _DENOISER = re.compile(r"unet|.*transformer(_\d+)?")
 _PROMPT = ("encoder_hidden_states", "pooled_proj", "cap_feats", "class_labels", "context", "text_")
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class UnsupportedPipeline(TypeError):
@@ -38,6 +38,12 @@ def other_schedulers(pipe: Pipeline) -> dict[str, Scheduler]:
     return {name: part for name, part in others.items() if hasattr(type(part), "step")}
 
 
+def describe_scheduler(scheduler: Scheduler) -> tuple[str, dict[str, str], str]:
+    """Its class, settings and shift. Saved work is named after this, so it must never change."""
+    settings = {name: str(value) for name, value in scheduler.config.items() if name[0] != "_"}
+    return type(scheduler).__name__, settings, str(private.shift(scheduler))
+
+
 def is_adapted(module: nn.Module) -> bool:
     """Whether it is one of PEFT's layers."""
     return "merged_adapters" in vars(module)
@@ -50,7 +56,7 @@ def guiders(pipe: Pipeline) -> dict[str, Any]:
 def model_name(pipe: Pipeline) -> str:
     """A hub name, or the last part of a folder's path: configs get shared, and paths are private."""
     name = str(pipe.name_or_path or "")
-    if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+    if HUB_NAME.fullmatch(name) and not Path(name).exists():
         return name
     return Path(name).name
 

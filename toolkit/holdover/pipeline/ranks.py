@@ -15,6 +15,10 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def is_under_torchrun() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched()
+
+
 def parallel_groups(denoisers: Iterable[nn.Module]) -> list[Group]:
     """The process groups of a tensor-parallel, context-parallel or sharded denoiser. Data-parallel copies have none."""
     if not is_distributed():

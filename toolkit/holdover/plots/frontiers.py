@@ -33,12 +33,6 @@ def _log_axis(axes: Axes, tick_format: str) -> None:
     axes.xaxis.set_minor_locator(ticker.NullLocator())
 
 
-def _higher_is_better(trials: Sequence[Trial], metric: str) -> bool:
-    if metric == "psnr" or not trials:
-        return True
-    return trials[0].metrics[metric].higher_is_better
-
-
 def _draw_kind(axes: Axes, trials: Sequence[Trial], metric: str, colour: str, marker: str) -> None:
     kind = trials[0].kind
     trials = sorted(trials, key=lambda trial: -trial.speedup)
@@ -48,7 +42,7 @@ def _draw_kind(axes: Axes, trials: Sequence[Trial], metric: str, colour: str, ma
     highest = [max(trial.scores(metric)) for trial in trials]
     axes.vlines(speedups, lowest, highest, color=colour, alpha=0.3, linewidth=1.5)
 
-    sign = 1 if _higher_is_better(trials, metric) else -1
+    sign = 1 if trials[0].higher_is_better(metric) else -1
     front = pareto_front(trials, cost=lambda trial: -trial.speedup, quality=lambda trial: sign * trial.mean(metric))
     front_speedups = [trial.speedup for trial in front]
     front_means = [trial.mean(metric) for trial in front]
@@ -81,7 +75,8 @@ def frontier(
     if not all(trial.timed for trial in trials):
         xlabel += " (hollow: estimated)"
     style(axes, xlabel, metric_label(metric), "Mean quality and range of samples")
-    legend(axes, loc="lower left" if _higher_is_better(trials, metric) else "upper left")
+    is_higher_better = not trials or trials[0].higher_is_better(metric)
+    legend(axes, loc="lower left" if is_higher_better else "upper left")
     return figure_of(axes)
 
 

@@ -17,7 +17,7 @@ from holdover.pipeline import code, private
 from holdover.pipeline.devices import numerics
 from holdover.pipeline.hooks import locked
 from holdover.pipeline.inspector import Inspector
-from holdover.pipeline.parts import guiders, models
+from holdover.pipeline.parts import describe_scheduler, guiders, models
 from holdover.pipeline.private import Pipeline
 from holdover.pipeline.reach import captured, globals_used, members
 from holdover.settings import Settings
@@ -36,9 +36,7 @@ def switches(pipe: Pipeline) -> list[object]:
             # Scaling a LoRA for one call and back leaves rounding behind, which is no change.
             adapters.append((*flags, [f"{scale:.9g}" for scale in scales]))
     options = {name: value for name, value in pipe.config.items() if name[0] != "_" and isinstance(value, SCALARS)}
-    scheduler = {name: str(value) for name, value in pipe.scheduler.config.items() if name[0] != "_"}
-    shift = str(private.shift(pipe.scheduler))
-    return [type(pipe).__name__, options, adapters, type(pipe.scheduler).__name__, scheduler, shift]
+    return [type(pipe).__name__, options, adapters, *describe_scheduler(pipe.scheduler)]
 
 
 class ModelKey(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from pydantic import BaseModel
 
-from holdover.pipeline.ranks import Group, is_distributed
+from holdover.pipeline.ranks import Group, is_distributed, is_under_torchrun
 from holdover.study import progress
 from holdover.study.calls import Call
 from holdover.study.progress import OutOfTime
@@ -24,7 +24,7 @@ class Ranks:
     """With one process, every method is the plain local operation. Values travel as JSON, never as pickles."""
 
     def __init__(self, share: bool) -> None:
-        if share and dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
+        if share and is_under_torchrun() and not dist.is_initialized():
             dist.init_process_group("gloo")
         self.rank = 0
         self.size = 1

@@ -16,6 +16,7 @@ from holdover.exact.keys import chain, content, digest
 from holdover.notes import Kind
 from holdover.pipeline import private
 from holdover.pipeline.hooks import locked
+from holdover.pipeline.parts import describe_scheduler
 from holdover.steps.policy import is_built_in
 from holdover.study.calls import Call, step_count
 from holdover.study.folder import Folder, output_name
@@ -45,10 +46,7 @@ class Candidate:
 
     @functools.cached_property
     def key(self) -> str:
-        scheduler = None
-        if self.scheduler is not None:
-            settings = {name: str(value) for name, value in self.scheduler.config.items() if name[0] != "_"}
-            scheduler = (type(self.scheduler).__name__, settings, str(private.shift(self.scheduler)))
+        scheduler = None if self.scheduler is None else describe_scheduler(self.scheduler)
         # In version 1's form, so that saved results are found.
         text = self.config.as_version_1().model_dump_json(exclude={"tuned"})
         return digest(text, self.fewer_steps, scheduler, None).hex()[:16]

@@ -1,9 +1,9 @@
 """Finding the cheapest setting that meets a target."""
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -53,8 +53,7 @@ class Target(NamedTuple):
             return trial.has_evidence and trial.psnr >= self.psnr
         # A call that the plan declines costs the same whatever the setting, so it does not judge one.
         served = [result for result in trial.results if not result.record.declined] or trial.results
-        computed = [mask.count("R") for result in served for mask in result.masks]
-        return fmean(computed or [math.nan]) <= (self.steps or math.inf)
+        return dataclasses.replace(trial, results=served).steps <= (self.steps or math.inf)
 
     def best(self, trials: list[Trial]) -> Trial:
         """Of the trials that meet the target, the best on the other axis. Failing any, the nearest."""

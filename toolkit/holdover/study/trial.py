@@ -85,10 +85,12 @@ class Trial:
         below_cap = [score for score, sample in zip(scores, self.samples, strict=True) if sample.psnr < PSNR_CAP]
         return fmean(below_cap or scores)
 
+    def higher_is_better(self, metric: str) -> bool:
+        return metric == "psnr" or self.metrics[metric].higher_is_better
+
     def worst(self, metric: str = "psnr") -> float:
         scores = self.scores(metric)
-        is_higher_better = metric == "psnr" or self.metrics[metric].higher_is_better
-        return min(scores) if is_higher_better else max(scores)
+        return min(scores) if self.higher_is_better(metric) else max(scores)
 
     @property
     def psnr(self) -> float:
