@@ -7,15 +7,16 @@ from holdover.config import Config
 from holdover.exact.cross_attention import CrossAttention
 from holdover.exact.encoders import Encoders
 from holdover.exact.projections import Projections
+from holdover.notes import Mismatch
 from holdover.pipeline.parts import UnsupportedPipeline
 from holdover.prefix.cache import Prefix
 from holdover.prefix.chain import BlockChain, Media
 from holdover.prefix.loading import LayerLoad, LoadError
-from holdover.report import Report
+from holdover.report import CallRecord, Report
 from holdover.runtime import Attachment, attach
 from holdover.steps.mask import FixedMask
 from holdover.steps.plan import FittedPlan
-from holdover.steps.policy import Mismatch, StepPolicy, Trajectory
+from holdover.steps.policy import StepPolicy, Trajectory
 from holdover.steps.velocity import VelocitySkip
 
 if TYPE_CHECKING:
@@ -47,10 +48,10 @@ _LAZY = {
     "run": "study.calls",
 }
 __all__ = [
-    "Attachment", "BlockChain", "Config", "CrossAttention", "Encoders", "FittedPlan", "FixedMask", "LayerLoad",
-    "LoadError", "Media", "Metric", "Mismatch", "Prefix", "Projections", "Report", "StepPolicy", "Study", "Trajectory",
-    "Trial", "Tuner", "UnsupportedPipeline", "VelocitySkip", "architectures", "attach", "demo", "load", "open_study",
-    "plots", "preset", "record", "run",
+    "Attachment", "BlockChain", "CallRecord", "Config", "CrossAttention", "Encoders", "FittedPlan", "FixedMask",
+    "LayerLoad", "LoadError", "Media", "Metric", "Mismatch", "Prefix", "Projections", "Report", "StepPolicy", "Study",
+    "Trajectory", "Trial", "Tuner", "UnsupportedPipeline", "VelocitySkip", "architectures", "attach", "demo", "load",
+    "open_study", "plots", "preset", "record", "run",
 ]  # fmt: skip
 
 

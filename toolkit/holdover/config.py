@@ -15,21 +15,15 @@ from holdover.files import PathLike, read_text, write_text
 from holdover.prefix.cache import Prefix
 from holdover.settings import Settings, explain
 from holdover.steps.basis import Basis
+from holdover.steps.identity import is_version_2_digest
 from holdover.steps.policy import StepPolicy, is_built_in
+from holdover.steps.tuned import Tuned
 from holdover.steps.velocity import VelocitySkip
 
-VERSION = 2
-_VERSION_2_FIELDS = {"steps": {"basis", "checksum"}, "tuned": {"architecture", "weights", "shapes"}}
+VERSION = 3
+# The version that brought each field of a built-in policy, and of `tuned`.
+_SINCE = {"basis": 2, "checksum": 2, "architecture": 2, "weights": 2, "shapes": 2, "noise": 3, "estimator": 3}
 _NUMBERS = re.compile(r"\[\n[-+.,\deE\s]+\]|\{\n(?:\s+\"\w+\": [-+.\deE]+,?\n)+\s*\}")
-
-
-class Tuned(Basis):
-    """What a config was tuned on, and what was measured on calls that the fit did not see."""
-
-    model: str
-    """The checkpoint's name without the folders above it, if it has one."""
-    hardware: str
-    measured: dict[str, float] = {}
 
 
 def _policy(value: object) -> object:
@@ -72,11 +66,12 @@ class Config(Settings):
     @property
     def version(self) -> int:
         """The lowest format version that holds this config, so that older releases read all that they can."""
-        parts: dict[str, object] = {"tuned": self.tuned}
+        parts: list[object] = [self.tuned]
         if self.steps is not None and is_built_in(type(self.steps)):
-            parts["steps"] = self.steps
-        is_newer = any(getattr(part, field, None) for name, part in parts.items() for field in _VERSION_2_FIELDS[name])
-        return 2 if is_newer else 1
+            parts += [self.steps, getattr(self.steps, "basis", None)]
+        if any(isinstance(part, Basis) and part.weights and not is_version_2_digest(part.weights) for part in parts):
+            return 3
+        return max((since for part in parts for name, since in _SINCE.items() if getattr(part, name, None)), default=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -96,9 +91,7 @@ class Config(Settings):
         steps = self.steps
         if steps is not None and is_built_in(type(steps)):
             fields = type(steps).model_fields
-            steps = steps.model_copy(
-                update={name: fields[name].default for name in _VERSION_2_FIELDS["steps"] & fields.keys()}
-            )
+            steps = steps.model_copy(update={name: fields[name].default for name in _SINCE.keys() & fields.keys()})
         return self.model_copy(update={"steps": steps, "tuned": None})
 
     def replace(self, **changes: object) -> "Config":

@@ -1,29 +1,33 @@
 """One config's caches, applied to a pipeline one call at a time."""
 
 import copy
+import functools
 import inspect
-import warnings
+import time
 from collections.abc import Callable
 from typing import Any
 
-from holdover.config import Config, Tuned
+from holdover.config import Config
 from holdover.exact.cache import ExactCache, Scope
 from holdover.exact.cross_attention import CrossAttentionCache
 from holdover.exact.encoders import EncoderCache
 from holdover.exact.projections import ProjectionCache
-from holdover.notes import Kind, Note, computed_in_full
+from holdover.notes import Kind, Note
+from holdover.pipeline import private
 from holdover.pipeline.hooks import Args, Forward, Hooks, Kwargs
-from holdover.pipeline.parts import check_pipeline, denoisers, model_name
+from holdover.pipeline.parts import check_pipeline, denoisers
 from holdover.pipeline.private import Pipeline
-from holdover.pipeline.ranks import Group, parallel_groups
+from holdover.pipeline.ranks import Group, any_rank, is_distributed, parallel_groups
 from holdover.pipeline.survey import Survey
 from holdover.prefix.cache import PrefixCache
-from holdover.report import CacheReport, Report
+from holdover.report import CacheReport, CallRecord, Report
 from holdover.steps.basis import Basis
-from holdover.steps.policy import Mismatch, Trajectory, may_meddle
-from holdover.steps.request import CallFacts, Request
+from holdover.steps.estimate import Trail
+from holdover.steps.guard import Guard
+from holdover.steps.identity import is_version_2_digest, version_2_digest, weights_digest
+from holdover.steps.policy import StepPolicy, Trajectory, may_meddle
+from holdover.steps.request import CallFacts, Digest, Request
 from holdover.steps.stepper import Observer, Start, Stepper
-from holdover.steps.trust import check_trusted
 
 # In the order of their hooks, innermost first: a repeated prompt should not reach the prefix cache.
 CACHES: dict[str, Callable[[Any], ExactCache]] = {
@@ -33,17 +37,12 @@ CACHES: dict[str, Callable[[Any], ExactCache]] = {
     "encoders": EncoderCache,
 }
 UNCACHED = Config(cross_attention=None, projections=None, encoders=None)
-_MAX_NOTES = 50
 _NO_ROOM = "some results did not fit in the budget"
 
 
-def _differences(basis: Basis, request: Request) -> dict[str, str]:
-    found = basis.differences(request.basis)
-    if isinstance(basis, Tuned) and not (basis.weights and request.basis.weights):
-        name = model_name(request.facts.survey.pipe)
-        if name and basis.model and name.rpartition("/")[2] != basis.model.rpartition("/")[2]:
-            found["model"] = f"model {name}, tuned on {basis.model}"
-    return found
+def _digest_for(config: Config) -> Digest:
+    basis = config.tuned or getattr(config.steps, "basis", None)
+    return version_2_digest if isinstance(basis, Basis) and is_version_2_digest(basis.weights) else weights_digest
 
 
 class Engine:
@@ -66,10 +65,11 @@ class Engine:
         self.caches = _make_caches(config) if caches is None else caches
         self.totals = Report()
         self.notes: list[Note] = []  # of the latest call
-        self._measuring = measuring
+        self.trails: list[Trail] = []  # of the same, if it went as planned and something will read them
         self._profile = profile
         self._group = group
-        self._warned: set[str] = set()
+        self._warned: set[str] | None = None if measuring else set()
+        self._latest_policy: StepPolicy | None = None
         self._has_fallen_back = False
 
     def reconfigure(self, config: Config) -> None:
@@ -83,46 +83,7 @@ class Engine:
                 cache.close()
         self.config = config
         self.caches = caches
-        self._warned.clear()
-
-    def _note(self, note: Note) -> None:
-        self.notes.append(note)
-        self._has_fallen_back |= note.kind is not Kind.OUTSIDE
-        if note.text not in self.totals.notes:
-            self.totals.notes = [*self.totals.notes, note.text][-_MAX_NOTES:]
-        topic = note.topic or note.text
-        if not self._measuring and topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(f"Holdover: {note.text}", stacklevel=2)
-
-    def _start(self, request: Request) -> Trajectory | None:
-        policy = self.config.steps
-        tuned = self.config.tuned
-        assert policy is not None
-        try:
-            run = policy.start(len(request.schedule.timesteps), request)
-            if not isinstance(run, Trajectory):
-                raise TypeError(f"{type(policy).__name__}.start must return a Trajectory, got {run!r:.80}.")
-            if tuned is not None and run.rewrites_latents and run.basis is None:  # a plan of version 1
-                check_trusted(tuned, request.basis)
-        except Mismatch as reason:
-            if self.config.on_mismatch == "error":
-                raise
-            self._note(computed_in_full(Kind.MISMATCH, reason))
-            return None
-        basis = tuned or run.basis  # a measurement under other conditions than the fit's vouches for them
-        if basis is not None and not self._measuring:
-            self._check_conditions(basis, request)
-        return run
-
-    def _check_conditions(self, basis: Basis, request: Request) -> None:
-        differences = _differences(basis, request)
-        if not differences or any(note.kind is Kind.OUTSIDE for note in self.notes):
-            return
-        text = f"Outside the tuned conditions, so the quality is unmeasured: {'; '.join(differences.values())}."
-        if self.config.on_mismatch == "error":
-            raise Mismatch(text)
-        self._note(Note(Kind.OUTSIDE, text, topic=" ".join(differences)))
+        self._warned = set()
 
     def call(
         self,
@@ -132,53 +93,85 @@ class Engine:
         call: inspect.BoundArguments,
         start: Start | None = None,
         observe: Observer | None = None,
+        steps_from: Config | None = None,
     ) -> Any:
-        """Make one pipeline call. `start` stands in for the config's policy, and `observe` sees each new latent."""
+        """Make one pipeline call. `start` stands in for the config's policy, and `observe` sees each new latent.
+
+        `steps_from` is another config, whose policy is to run beside this one's exact caches.
+        """
+        began = time.perf_counter()
         check_pipeline(pipe)
-        self.notes = []
-        survey = Survey(pipe, may_meddle(self.config.steps))
-        if start is None and self.config.steps is not None:
-            start = self._start
+        config = steps_from or self.config
+        guard = Guard(config.steps, config.tuned, config.on_mismatch == "error", self._warned)
+        survey = Survey(pipe, may_meddle(config.steps))
+        estimator = None if config.tuned is None else config.tuned.estimator
+        trails: list[Trail] = []
+
+        def start_policy(request: Request) -> Trajectory | None:
+            run = guard.start(request)
+            if run is not None and run.is_as_measured and (estimator or self._warned is None):
+                trails.append(Trail())
+                run.watch = trails[-1].add
+            return run
+
+        if start is None and config.steps is not None:
+            start = start_policy
         groups = parallel_groups(denoisers(pipe).values()) if self._group is None else [self._group]
         scope = Scope(survey, hooks, lambda: stepper.steps, self._profile)
         for cache in self.caches.values():
             cache.begin(scope)
-        stepper = Stepper(CallFacts(survey, call), hooks, start, groups, observe)
+        facts = CallFacts(survey, call, _digest_for(config))
+        stepper = Stepper(facts, hooks, start, lambda wants, device: any_rank(wants, groups, device), observe)
+        if is_distributed() and (reason := private.missing(private.Feature.RANKS)):
+            stepper.give_up(reason)
 
         def around_callback(callback: Forward, args: Args, kwargs: Kwargs) -> Any:
             scope.distrust()
             return stepper.around_callback(callback, args, kwargs)
 
         hooks.around_callbacks(call, around_callback)
+        error = None
         try:
             return hooks.call_pipeline(forward, call)
+        except BaseException as raised:
+            error = type(raised).__name__
+            raise
         finally:
-            self._add(stepper)
+            stepper.end_trajectory()
+            guard.note(*stepper.notes)
+            is_measured = not (guard.notes or error) and len(trails) == len(stepper.masks)
+            self.trails = trails if is_measured else []
+            self._add(config, stepper, guard.notes, time.perf_counter() - began, error)
 
-    def _add(self, stepper: Stepper) -> None:
-        stepper.end_trajectory()
-        totals = self.totals
-        totals.masks = stepper.masks
-        totals.cosines = stepper.cosines
-        totals.calls += 1
-        totals.steps_computed += sum(mask.count("R") for mask in stepper.masks)
-        totals.steps_skipped += sum(mask.count("S") for mask in stepper.masks)
-        totals.denoiser_calls += stepper.calls_made
-        totals.denoiser_calls_skipped += stepper.calls_skipped
-        for note in stepper.notes:
-            self._note(note)
+    def _add(self, config: Config, stepper: Stepper, notes: list[Note], seconds: float, error: str | None) -> None:
+        estimator = None if config.tuned is None else config.tuned.estimator
+        record = CallRecord(
+            policy=None if config.steps is None else str(config.steps),
+            plans=stepper.plans,
+            masks=stepper.masks,
+            denoiser_calls=stepper.calls_made,
+            denoiser_calls_skipped=stepper.calls_skipped,
+            seconds=seconds,
+            fallback=next((note.text for note in notes if note.kind is not Kind.OUTSIDE), None),
+            notes=[note.text for note in notes],
+            error=error,
+            estimate=functools.partial(estimator, self.trails) if estimator and self.trails else None,
+        )
+        self.notes = notes
+        self._has_fallen_back |= record.fallback is not None
+        self._latest_policy = config.steps
+        self.totals.add(record, stepper.cosines)
 
     def close(self) -> None:
         for cache in self.caches.values():
             cache.close()
 
-    def _why_nothing_was_skipped(self) -> str:
+    def _why_nothing_was_skipped(self, policy: StepPolicy) -> str:
         totals = self.totals
-        assert self.config.steps is not None
         if not totals.masks:
             return "the pipeline never called its scheduler's step"
         cosines = [cosine for trajectory in totals.cosines for cosine in trajectory.values()]
-        if reason := self.config.steps.why_nothing_is_skipped(cosines):
+        if reason := policy.why_nothing_is_skipped(cosines):
             return reason
         if max(map(len, totals.masks)) <= 3:
             return "there are too few steps"
@@ -186,9 +179,8 @@ class Engine:
 
     def report(self) -> Report:
         report = copy.deepcopy(self.totals)
-        is_unexplained = bool(report.calls) and not (report.steps_skipped or self._has_fallen_back)
-        if self.config.steps is not None and is_unexplained:
-            report.notes.append(f"No step was skipped: {self._why_nothing_was_skipped()}.")
+        if self._latest_policy is not None and not (report.steps_skipped or self._has_fallen_back):
+            report.notes.append(f"No step was skipped: {self._why_nothing_was_skipped(self._latest_policy)}.")
         report.caches = {name: _cache_report(cache) for name, cache in self.caches.items()}
         return report
 

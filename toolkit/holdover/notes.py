@@ -11,6 +11,10 @@ class Kind(enum.Enum):
     DEVIATION = enum.auto()  # the run did not go as planned
 
 
+class Mismatch(ValueError):
+    """The policy was made for another schedule, model or kind of request."""
+
+
 class Note(NamedTuple):
     kind: Kind
     text: str

@@ -1,17 +1,26 @@
 """`attach`: putting a config to work on a pipeline."""
 
-from typing import Any, Self
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 from holdover.config import Config
 from holdover.engine import Engine
 from holdover.exact.cache import Access
 from holdover.exact.projections import ProjectionCache, check_names
 from holdover.files import PathLike
-from holdover.pipeline.hooks import Args, Boundary, Forward, Hooks, Kwargs, locked
+from holdover.pipeline.hooks import Args, Forward, Handle, Hooks, Kwargs, locked
 from holdover.pipeline.parts import bind, check_pipeline
 from holdover.pipeline.private import Pipeline
 from holdover.pipeline.ranks import Group
-from holdover.report import Report
+from holdover.report import CallRecord, Report
+from holdover.steps.policy import StepPolicy
+
+_log = logging.getLogger("holdover.calls")
+_in_use: ContextVar[tuple[tuple["Attachment", Config], ...]] = ContextVar("holdover", default=())  # innermost last
 
 
 def _check_config(pipe: Pipeline, config: object) -> None:
@@ -21,22 +30,17 @@ def _check_config(pipe: Pipeline, config: object) -> None:
         check_names(config.projections, pipe)
 
 
-class Attachment:
+class Attachment(Handle):
     """A config at work on a pipeline. Use it as a context manager, or call `detach()`."""
 
-    __slots__ = ("__weakref__", "_boundary", "_engine", "_pipe")  # so that a mistyped assignment raises
+    __slots__ = ("_engine", "_thread")
 
     def __init__(self, pipe: Pipeline, config: Config, group: Group | None = None) -> None:
         check_pipeline(pipe)
         _check_config(pipe, config)
-        self._pipe = pipe
         self._engine = Engine(config, group=group)
-        with locked(pipe):
-            self._boundary: Boundary = Boundary.hold(pipe, self)
-            earlier = self._boundary.handler
-            self._boundary.handler = self
-            if isinstance(earlier, Attachment):
-                earlier.detach()
+        self._thread = threading.local()
+        super().__init__(pipe)
 
     @property
     def pipe(self) -> Pipeline:
@@ -51,27 +55,53 @@ class Attachment:
     def config(self, config: Config) -> None:
         _check_config(self._pipe, config)
         with locked(self._pipe):
-            if self._boundary.handler is not self:
-                raise RuntimeError("This cache is detached, so no config can take effect. Call attach again.")
+            self._check_attached()
             self._engine.reconfigure(config)
 
+    def _check_attached(self) -> None:
+        if self._boundary.handler is not self:
+            raise RuntimeError("This cache is detached, so no config can take effect. Call attach again.")
+
+    @contextmanager
+    def using(self, steps: Config | StepPolicy | None) -> Iterator[None]:
+        """Run the calls in this block under another policy, or another config's. None computes every step.
+
+        The exact caches go on as they are, and other threads and tasks keep their own policy.
+        """
+        if not (steps is None or isinstance(steps, Config | StepPolicy)):
+            raise TypeError(f"Expected a Config, a step policy or None, got {type(steps).__name__}.")
+        self._check_attached()
+        config = steps if isinstance(steps, Config) else self.config.replace(steps=steps)
+        token = _in_use.set((*_in_use.get(), (self, config)))
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+
+    @property
+    def last_call(self) -> CallRecord | None:
+        """The record of this thread's latest call."""
+        return getattr(self._thread, "record", None)
+
     def __call__(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        with Hooks() as hooks:
-            return self._engine.call(self._pipe, hooks, forward, bind(self._pipe, args, kwargs))
+        engine = self._engine
+        earlier = engine.totals.last_call
+        steps_from = dict(_in_use.get()).get(self)
+        self._thread.record = None
+        try:
+            with Hooks() as hooks:
+                return engine.call(self._pipe, hooks, forward, bind(self._pipe, args, kwargs), steps_from=steps_from)
+        finally:
+            record = engine.totals.last_call
+            if record is not earlier:  # or else the call was refused before it began
+                self._thread.record = record
+                _log.info("%s", record, extra={"call": record})
 
     def detach(self) -> None:
         """Leave the pipeline as it was and free every cached byte. The report keeps its counts."""
         with locked(self._pipe):
-            if self._boundary.handler is self:
-                self._boundary.handler = None
-            self._boundary.release(self)
+            super().detach()
             self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.detach()
 
     def report(self) -> Report:
         return self._engine.report()

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -29,7 +29,7 @@ _locks: weakref.WeakKeyDictionary[object, threading.RLock] = weakref.WeakKeyDict
 
 
 def is_interception(kind: type) -> bool:
-    return vars(kind).get("__reduce_ex__") is _plain_copy
+    return SLOT in vars(kind)
 
 
 def plain_class(obj: object) -> Any:
@@ -57,7 +57,7 @@ def _subclass(base: type, method: str) -> tuple[type, str]:
         return handler(forward, args, kwargs)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base.__name__, (base,), {method: call, "__reduce_ex__": _plain_copy, **names}), slot
+    return type(base.__name__, (base,), {method: call, "__reduce_ex__": _plain_copy, SLOT: True, **names}), slot
 
 
 def _swap(obj: object, method: str, handler: Handler) -> Callable[[], None]:
@@ -176,7 +176,8 @@ class Boundary:
 
     @classmethod
     def find(cls, pipe: Pipeline) -> "Boundary | None":
-        return next((value for value in vars(pipe).values() if isinstance(value, cls)), None)
+        """By its place and not its class, since each stand-alone plan brings a class of its own."""
+        return next((value for name, value in vars(pipe).items() if name.startswith(SLOT)), None)
 
     @classmethod
     def hold(cls, pipe: Pipeline, holder: object) -> "Boundary":
@@ -198,6 +199,37 @@ class Boundary:
             if self.handler is None:
                 return forward(*args, **kwargs)
             return self.handler(forward, args, kwargs)
+
+
+class Handle:
+    """Takes a pipeline's calls until it is detached, or another takes its place."""
+
+    __slots__ = ("__weakref__", "_boundary", "_pipe")  # so that a mistyped assignment raises
+
+    def __init__(self, pipe: Pipeline) -> None:
+        self._pipe = pipe
+        with locked(pipe):
+            self._boundary: Boundary = Boundary.hold(pipe, self)
+            earlier: Any = self._boundary.handler
+            self._boundary.handler = self
+            if earlier is not None:
+                earlier.detach()
+
+    def __call__(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
+
+    def detach(self) -> None:
+        """Leave the pipeline as it was."""
+        with locked(self._pipe):
+            if self._boundary.handler is self:
+                self._boundary.handler = None
+            self._boundary.release(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.detach()
 
 
 @contextmanager

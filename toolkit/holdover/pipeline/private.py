@@ -175,9 +175,23 @@ def can_count_step(scheduler: Scheduler) -> bool:
     return "_step_index" in vars(scheduler) or not hasattr(scheduler, "step_index")
 
 
-def count_step(scheduler: Scheduler) -> None:
+def count_step(scheduler: Scheduler, count: int = 1) -> None:
     if vars(scheduler).get("_step_index") is not None:
-        scheduler._step_index += 1
+        scheduler._step_index += count
+
+
+def has_interrupt_flag(pipe: Pipeline) -> bool:
+    """Whether `pipe.interrupt` reads the attribute that users set."""
+    getter = getattr(getattr(type(pipe), "interrupt", None), "fget", None)
+    return getter is not None and getter.__code__.co_names == ("_interrupt",)
+
+
+def interrupt_flag(pipe: Pipeline) -> object:
+    return vars(pipe).get("_interrupt")
+
+
+def set_interrupt_flag(pipe: Pipeline, flag: object) -> None:
+    pipe.__dict__["_interrupt"] = flag
 
 
 class Feature(enum.Enum):

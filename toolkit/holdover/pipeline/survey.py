@@ -7,14 +7,16 @@ from torch import nn
 from holdover.pipeline import private
 from holdover.pipeline.code import FUNCTIONS
 from holdover.pipeline.inspector import Inspector
+from holdover.pipeline.overview import Overview
 from holdover.pipeline.parts import denoisers, guiders, models
 from holdover.pipeline.private import Pipeline
 
 
-class Survey:
+class Survey(Overview):
     def __init__(self, pipe: Pipeline, has_meddling_policy: bool = False) -> None:
         self._has_meddling_policy = has_meddling_policy
-        self.pipe = pipe
+        super().__init__(pipe)
+        self.unreadable = private.missing(private.Feature.WEIGHTS)
         self.refresh()
 
     def refresh(self) -> None:
@@ -24,9 +26,8 @@ class Survey:
         self._users_code: dict[nn.Module, list[object]] = {}
 
     def parts(self, model: nn.Module) -> dict[str, nn.Module]:
-        """The model, under the name "", and every module in it."""
         if model not in self._parts:
-            self._parts[model] = dict(private.unwrap(model).named_modules())
+            self._parts[model] = super().parts(model)
         return self._parts[model]
 
     def is_compiled(self, model: nn.Module) -> bool:
@@ -49,7 +50,7 @@ class Survey:
     def has_users_code(self) -> bool:
         """Whether anything but library code runs during the call, step callbacks aside."""
         pipe = self.pipe
-        if self._has_meddling_policy or private.missing(private.Feature.WEIGHTS):
+        if self._has_meddling_policy or self.unreadable:
             return True
         for holder in [pipe, pipe.scheduler, *guiders(pipe).values()]:
             patches = [value for value in vars(holder).values() if isinstance(value, FUNCTIONS)]

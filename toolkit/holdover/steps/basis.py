@@ -22,6 +22,7 @@ BRANCHES = "guidance branches"
 INPUTS = "denoiser inputs"
 LATER = "later chunk"
 _NOT_CONDITIONS = re.compile(r".*prompt.*|output_type|return_dict|batch_size|callback.*|.*labels|sigmas|timesteps")
+_OF_THE_SCHEDULE = re.compile(r".*num_inference_steps.*|mu|.*shift")
 SIZES = ("height", "width", "num_frames")
 _OPTIONAL_NUMBER = re.compile(r"(int|float) \| None")
 
@@ -144,7 +145,7 @@ class Basis(Settings):
         """Whether a latent's frames show without `num_frames`, which may only add chunks."""
         return bool(self.shapes) or "num_latent_frames_per_chunk" in self.conditions
 
-    def differences(self, request: "Basis") -> dict[str, str]:
+    def differences(self, request: "Basis", any_schedule: bool = False) -> dict[str, str]:
         """Each way in which a request lies outside this basis, by name."""
         found = {}
         if request.pipeline != self.pipeline:
@@ -157,6 +158,8 @@ class Basis(Settings):
                 found["shape"] = f"a latent of {_shape_text(shape)}, tuned on {tuned}"
         for name, (value, *_) in request.conditions.items():
             if name == "num_frames" and self._knows_frames:
+                continue
+            if any_schedule and _OF_THE_SCHEDULE.fullmatch(name):
                 continue
             seen = self.conditions.get(name, (value,))
             if not _is_within(value, seen):

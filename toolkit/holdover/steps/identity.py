@@ -4,6 +4,7 @@ The answer holds across machines, offloading, memory layouts, fused projections 
 """
 
 import functools
+import hashlib
 from collections import defaultdict
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 
 from holdover.exact.keys import digest, is_plain, unpacked
 from holdover.pipeline import private
+from holdover.pipeline.overview import Overview
 from holdover.pipeline.parts import denoisers, is_adapted, step_models
 from holdover.pipeline.placement import held_weights
-from holdover.pipeline.survey import Survey
 from holdover.pipeline.targets import Parts
+
+Sample = tuple[bytes, list[str]]  # of a model's weights, and its options
 
 _SAMPLE = 16  # values from each weight. Training and LoRA merges move nearly all of them
 _FREEU = ("s1", "s2", "b1", "b2")
@@ -104,7 +107,7 @@ def _in_use(parts: Parts) -> tuple[Parts, set[str]]:
     return {path: part for path, part in parts.items() if part not in left_out}, options
 
 
-def _model_digest(every_part: Parts) -> bytes | None:
+def _model_sample(every_part: Parts) -> Sample | None:
     parts, options = _in_use(every_part)
     lines = []
     for _, weight in held_weights(parts, buffers=False):
@@ -116,11 +119,32 @@ def _model_digest(every_part: Parts) -> bytes | None:
             return None
         else:
             lines += [each.as_strided(*_diagonal(each.shape, each.stride())).clone() for each in unpacked(weight)]
-    return digest(b"".join(sorted(_sample(lines))), sorted(options))
+    return b"".join(sorted(_sample(lines))), sorted(options)
 
 
 @torch.no_grad()
-def weights_digest(survey: Survey) -> str:
-    """A digest of a sample of every weight that a step uses, or "" where they are sharded or cannot be read."""
-    digests = {name: _model_digest(survey.parts(model)) for name, model in step_models(survey.pipe).items()}
-    return digest(digests).hex()[:16] if all(digests.values()) else ""
+def weight_samples(survey: Overview) -> dict[str, Sample]:
+    """A sample of every weight that a step uses, by model. It is empty where they are sharded or cannot be read."""
+    samples = {}
+    for name, model in step_models(survey.pipe).items():
+        sample = None if survey.unreadable else _model_sample(survey.parts(model))
+        if sample is None:
+            return {}
+        samples[name] = sample
+    return samples
+
+
+def weights_digest(samples: dict[str, Sample]) -> str:
+    """By the standard library alone, which a stand-alone plan can count on."""
+    whole = hashlib.sha256()
+    for name, (values, options) in sorted(samples.items()):
+        whole.update(repr((name, len(values), options)).encode() + values)
+    return whole.hexdigest()[:32]
+
+
+def is_version_2_digest(weights: str) -> bool:
+    return len(weights) == 16
+
+
+def version_2_digest(samples: dict[str, Sample]) -> str:
+    return digest({name: digest(*sample) for name, sample in samples.items()}).hex()[:16]

@@ -4,7 +4,8 @@ from typing import ClassVar, Self
 
 from pydantic import Field
 
-from holdover.steps.policy import Mismatch, StepPolicy, Trajectory
+from holdover.notes import Mismatch
+from holdover.steps.policy import StepPolicy, Trajectory
 from holdover.steps.request import Request
 
 

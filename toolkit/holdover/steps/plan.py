@@ -1,26 +1,31 @@
-"""Running a fitted plan: a few computed steps, joined by fitted linear jumps."""
+"""Fitted plans: a few computed steps, joined by fitted linear jumps."""
 
 import math
 from collections import deque
 from itertools import pairwise
 from typing import ClassVar, Self
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from holdover.exact.keys import digest
+from holdover.notes import Mismatch
 from holdover.settings import Settings, is_unset
 from holdover.steps.basis import Basis, Shape
-from holdover.steps.policy import Mismatch, StepPolicy, Trajectory
+from holdover.steps.noise import Noise
+from holdover.steps.policy import StepPolicy, Trajectory
 from holdover.steps.request import Request
+from holdover.steps.route import Stop, combine, fitted_levels, other_route, picture
 from holdover.steps.schedule import TOLERANCE, Schedule
 from holdover.steps.terms import Mix, base_of, term
-from holdover.steps.trust import check_trusted
+from holdover.steps.trust import check_start, check_trusted
 
 # No fit gives more. Version 1 could give far more to a guidance term that was only rounding error.
 _LARGEST_WEIGHT = 1e5
 _LARGEST_GUIDANCE_WEIGHT = 1e12
+_SAME_START = 0.02  # as a ratio of noise levels
 
 
 class Plan(Settings):
@@ -54,8 +59,13 @@ class Plan(Settings):
 
     @property
     def needs_solver(self) -> bool:
-        """Whether any mix takes a result of the scheduler's."""
-        return self.uses("stepped", "clean")
+        """Whether any mix takes the scheduler's result, which binds the plan to its schedule."""
+        return self.uses("stepped")
+
+    @property
+    def is_a_sampler(self) -> bool:
+        """Whether it gets from noise to the result by itself."""
+        return not self.needs_solver and self.steps == len(self.schedule.timesteps)
 
     @property
     def is_for_one_frame(self) -> bool:
@@ -80,41 +90,57 @@ class PlannedTrajectory(Trajectory):
     rewrites_latents = True  # until it gives way. From then on every step is computed and none is mixed
     is_fixed = True
 
-    def __init__(self, policy: "FittedPlan", plan: Plan) -> None:
-        super().__init__(policy, plan.steps)
+    def __init__(self, policy: "FittedPlan", plan: Plan, route: list[Stop], steps: int) -> None:
+        super().__init__(policy, steps)
         self.plan = plan
         self.basis = policy.basis
         self.needs_solver = plan.needs_solver
         self.needs_conditional = plan.uses("guidance")
-        self._jumps = {end: jump for jump, end in enumerate([*plan.computed[1:], plan.steps])}
+        self.has_own_levels = policy.noise is not None and plan.is_a_sampler
+        self.is_as_measured = route[0].stretch == 1
+        self.plan_name = f"{policy.checksum[:8] or 'plan'}#{policy.plans.index(plan)}"
+        self.stops = {stop.step: stop for stop in route}
+        self._clip = 0.0 if policy.noise is None else policy.noise.clip
+        self._ends = [*route[1:], Stop(steps)]
+        self._jumps = 0  # made so far
+        self._reached: Stop | None = None  # by the latest jump, until the solver has had that latent
         self._latents: dict[str, Tensor] = {}
         self._past: deque[dict[str, Tensor]] = deque(maxlen=3)
 
-    def _remember(self, latent: Tensor, clean: Tensor | None, conditional: Tensor | None) -> None:
-        # Models that also predict a variance put it after the velocity's channels.
-        channels = latent.shape[1]
-        now = {"velocity": self.velocities[-1][:, :channels]}
-        if clean is not None:
+    def _remember(self, stop: Stop, latent: Tensor, clean: Tensor | None, conditional: Tensor | None) -> None:
+        channels = latent.shape[1]  # models that also predict a variance put it after these
+        given = self.velocities[-1][:, :channels]
+        own_latent = combine(stop.latent, latent, given).clone()
+        now = {"velocity": combine(stop.velocity, latent, given)}
+        if stop.clean is not None:
+            now["clean"] = combine(stop.clean, own_latent, now["velocity"]).clamp(-self._clip, self._clip)
+        elif clean is not None:
             now["clean"] = clean.clone()
         if conditional is not None:
-            now["guidance"] = now["velocity"].float() - conditional[:, :channels]
+            now["guidance"] = (given.float() - conditional[:, :channels]).mul_(stop.velocity[1])
         self._past.appendleft(now)
-        self._latents["latent0"] = latent.clone()
-        self._latents.setdefault("first", self._latents["latent0"])
+        self._latents["latent0"] = own_latent
+        self._latents.setdefault("first", own_latent)
+        if self.watch is not None:
+            self.watch(own_latent, now["velocity"])
 
     def next_latent(
         self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
     ) -> Tensor:
-        if not self.rewrites_latents:
+        if not self.rewrites_latents or self.step > self.steps:
             return stepped
         if self.step == 1:
             self.plan.check_shape(tuple(latent.shape[1:]))  # a hand-written loop shows it only now
-        if self.step - 1 in self.plan.computed:
-            self._remember(latent, clean, conditional)
-        if self.step not in self._jumps:
+        if self.step - 1 in self.stops:
+            self._remember(self.stops[self.step - 1], latent, clean, conditional)
+        end = self._ends[self._jumps]
+        if self.step != end.step:
             return stepped
         terms = {f"{name}{age}": value for age, past in enumerate(self._past) for name, value in past.items()}
-        return self.jump(self._jumps[self.step], {"stepped": stepped, **self._latents, **terms})
+        mixed = self.jump(self._jumps, {"stepped": stepped, **self._latents, **terms})
+        self._jumps += 1
+        self._reached = end
+        return (mixed if end.scale == 1 else mixed * end.scale).to(stepped.dtype)
 
     def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
         mix = self.plan.mixes[index]
@@ -124,7 +150,19 @@ class PlannedTrajectory(Trajectory):
         total = torch.zeros_like(terms["stepped"], dtype=torch.float32)
         for name, weight in mix.items():
             total.add_(term(name, terms), alpha=weight)
-        return total.to(terms["stepped"].dtype)
+        return total
+
+    def for_solver(self, latent: Tensor, velocity: Tensor) -> Tensor:
+        reached = self._reached
+        self._reached = None
+        if reached is None:
+            return latent
+        return combine(reached.for_solver, latent, velocity[:, : latent.shape[1]]).to(latent.dtype)
+
+    def next_stop(self) -> Stop | None:
+        if self.needs_solver or not self.rewrites_latents or self.step >= self.steps:
+            return None
+        return next(end for end in self._ends if end.step >= self.step)
 
     def give_way(self) -> None:
         self.rewrites_latents = False
@@ -135,7 +173,7 @@ class PlannedTrajectory(Trajectory):
             return found
         if self.step < self.steps:
             found.append(f"The run stopped after {self.step} of the plan's {self.steps} steps.")
-        if extra := [step for step in self.forced if step not in self.plan.computed and step < self.step]:
+        if extra := [step for step in self.forced if step not in self.stops and step < self.step]:
             found.append(f"The denoiser's inputs changed at step {extra[0]}, which the plan did not foresee.")
         return found
 
@@ -155,6 +193,8 @@ class FittedPlan(StepPolicy):
     """The model and the requests that it was fitted on."""
     checksum: str = Field("", exclude_if=is_unset)
     """Of the steps and weights as they were fitted."""
+    noise: Noise | None = Field(None, exclude_if=is_unset)
+    """Of the scheduler that it was fitted with. With this, a plan serves other schedules at its own noise levels."""
     plans: tuple[Plan, ...] = Field(min_length=1)
     fitted_on: tuple[str, ...] = ()
     """Digests of the calibration calls and samples, which a study then never scores the plan on."""
@@ -168,7 +208,9 @@ class FittedPlan(StepPolicy):
             )
         return self
 
-    def _nearest(self, steps: int, request: Request | None) -> Plan:
+    def _nearest(self, steps: int, request: Request | None) -> tuple[Plan, str | None]:
+        """The plan for the most similar schedule, and how that differs unless it counts as the same."""
+
         def gap(plan: Plan) -> tuple[float, str]:
             if request is not None:
                 return plan.schedule.compare(request.schedule)
@@ -177,17 +219,54 @@ class FittedPlan(StepPolicy):
         later = request is not None and request.later
         plan = min(self.plans, key=lambda plan: (gap(plan)[0], plan.later != later, abs(plan.steps - steps)))
         distance, difference = gap(plan)
-        if distance > TOLERANCE:
-            raise Mismatch(f"the plan was fitted on another schedule (this run has {difference})")
-        return plan
+        return plan, difference if distance > TOLERANCE else None
+
+    def _on_another_schedule(self, noise: Noise, samplers: list[Plan], request: Request) -> PlannedTrajectory:
+        solver = request.solver
+        steps = len(solver.levels)
+        if not request.can_be_retimed:
+            raise Mismatch("the plan was fitted on another schedule, and this pipeline keeps a copy of its timesteps")
+        if steps <= min(len(plan.computed) for plan in samplers):
+            raise Mismatch(f"this run has {steps} steps, which is no more than the plan computes")
+        fitting = [(plan, fitted_levels(noise, plan.schedule, solver)) for plan in samplers]
+        candidates = [(plan, levels) for plan, levels in fitting if len(levels) and len(plan.computed) < steps]
+        if not candidates:
+            raise Mismatch("this scheduler is set up for another model: its prediction type or noise levels differ")
+        check_start([levels[0] for _, levels in candidates], solver.levels[0])
+
+        def distance(candidate: tuple[Plan, np.ndarray]) -> tuple[float, ...]:
+            """By where the schedule starts, and then by its shift, which may stand for the picture's size."""
+            plan, levels = candidate
+            start = round(abs(math.log(levels[0] / solver.levels[0])) / _SAME_START)
+            return start, plan.later != request.later, abs(levels.mean() - solver.levels.mean())
+
+        plan, levels = min(candidates, key=distance)
+        route = other_route(noise, plan.schedule, levels, plan.computed, solver)
+        return PlannedTrajectory(self, plan, route, steps)
 
     def start(self, steps: int, request: Request | None = None) -> PlannedTrajectory:
         if request is not None and self.basis is not None:
+            if request.facts.survey.unreadable:
+                raise Mismatch(request.facts.survey.unreadable)
             check_trusted(self.basis, request.basis)
-        plan = self._nearest(steps, request)
+        plan, difference = self._nearest(steps, request)
+        samplers = [plan for plan in self.plans if plan.is_a_sampler]
+        if difference is None:
+            run = PlannedTrajectory(self, plan, self.own_route(plan, request), plan.steps)
+        elif request is not None and self.noise is not None and samplers:
+            run = self._on_another_schedule(self.noise, samplers, request)
+        else:
+            raise Mismatch(f"the plan was fitted on another schedule (this run has {difference})")
         if request is not None:
-            plan.check_shape(request.shape)
-        return PlannedTrajectory(self, plan)
+            run.plan.check_shape(request.shape)
+        return run
+
+    def own_route(self, plan: Plan, request: Request | None) -> list[Stop]:
+        """A plan that does without the solver makes the clipped estimate of the picture itself."""
+        if request is None or self.noise is None or not self.noise.clip or plan.needs_solver:
+            return [Stop(step) for step in plan.computed]
+        levels = request.solver.levels
+        return [Stop(step, clean=picture(self.noise, levels[step])) for step in plan.computed]
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -198,7 +277,7 @@ class FittedPlan(StepPolicy):
 
     def computes(self, run: Trajectory) -> bool:
         assert isinstance(run, PlannedTrajectory)
-        return not run.rewrites_latents or run.step in run.plan.computed
+        return not run.rewrites_latents or run.step in run.stops
 
     def __str__(self) -> str:
         sizes = dict.fromkeys(f"{len(plan.computed)} of {plan.steps}" for plan in self.plans if not plan.later)

@@ -15,12 +15,9 @@ from holdover.pipeline.values import clone, tensors
 from holdover.settings import Settings
 from holdover.steps.basis import Basis
 from holdover.steps.request import Request
+from holdover.steps.route import Stop
 
 Velocity = Any  # a tensor, or several streams in any structure
-
-
-class Mismatch(ValueError):
-    """The policy was made for another schedule, model or kind of request."""
 
 
 def cosines(a: Tensor, b: Tensor) -> Tensor:
@@ -47,7 +44,10 @@ class Trajectory:
     needs_conditional = False  # whether it reads the velocity before guidance
     rewrites_latents = False  # whether it would undo an edit of the latents
     is_fixed = False  # whether its decisions are made in advance, and so are the same on every rank
+    has_own_levels = False  # whether it visits the same noise levels on any schedule
+    is_as_measured = True  # whether a study's scores on another request speak for this one
     basis: Basis | None = None  # what its policy was fitted on
+    plan_name = ""
 
     def __init__(self, policy: "StepPolicy", steps: int) -> None:
         self.policy = policy
@@ -58,6 +58,7 @@ class Trajectory:
         self.velocities: deque[Velocity] = deque(maxlen=policy.history)  # of the latest computed steps, oldest first
         self.cosines: dict[int, float] = {}
         self.state: dict[str, Any] = {}  # the policy's own
+        self.watch: Callable[[Tensor, Tensor], None] | None = None  # sees each computed latent and velocity
         self._decision: bool | None = None
 
     @property
@@ -125,7 +126,17 @@ class Trajectory:
 
         `clean` is the solver's clipped estimate of the result, and `conditional` the velocity before guidance.
         """
+        if self.watch is not None and self.computed[-1] == self.step - 1:
+            self.watch(latent, self.velocities[-1])
         return stepped
+
+    def for_solver(self, latent: Tensor, velocity: Tensor) -> Tensor:
+        """The latent at the scheduler's own noise level, if this step was computed at another."""
+        return latent
+
+    def next_stop(self) -> Stop | None:
+        """The next computed step, or else the end, if nothing before it needs the pipeline or its scheduler."""
+        return None
 
     def give_way(self) -> None:
         """Something else has edited the latents, so stop rewriting them."""

@@ -2,31 +2,36 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from holdover.pipeline import private
-from holdover.pipeline.survey import Survey
+from holdover.pipeline.overview import Overview
 from holdover.steps.basis import LATER, Basis, Condition, Shape, call_conditions
-from holdover.steps.identity import architecture, weights_digest
+from holdover.steps.identity import Sample, architecture, weight_samples, weights_digest
+from holdover.steps.noise import Solver
 from holdover.steps.schedule import Schedule
 
+Digest = Callable[[dict[str, Sample]], str]
 
-def model_basis(survey: Survey) -> Basis:
+
+def model_basis(survey: Overview, digest: Digest = weights_digest) -> Basis:
     """The pipeline as it stands, before any request."""
-    weights = "" if private.missing(private.Feature.WEIGHTS) else weights_digest(survey)
+    samples = weight_samples(survey)
+    weights = digest(samples) if samples else ""
     return Basis(pipeline=type(survey.pipe).__name__, architecture=architecture(survey.pipe), weights=weights)
 
 
 class CallFacts:
     """What the trajectories of one pipeline call have in common. Each is read when a policy first needs it."""
 
-    def __init__(self, survey: Survey, call: inspect.BoundArguments) -> None:
+    def __init__(self, survey: Overview, call: inspect.BoundArguments, digest: Digest = weights_digest) -> None:
         self.survey = survey
         self.call = call
+        self._digest = digest
 
     @functools.cached_property
     def model(self) -> Basis:
-        return model_basis(self.survey)
+        return model_basis(self.survey, self._digest)
 
     @functools.cached_property
     def conditions(self) -> dict[str, Condition]:
@@ -40,6 +45,12 @@ class Request:
     shape: Shape  # of one sample's latent
     received: dict[str, Condition]  # by the denoiser, in the first step
     facts: CallFacts
+    can_be_retimed: bool  # whether the loop would see other timesteps in the scheduler's table
+
+    @functools.cached_property
+    def solver(self) -> Solver:
+        """Raises `Mismatch` unless the scheduler is a deterministic one."""
+        return Solver(self.facts.survey.pipe.scheduler, self.schedule)
 
     @functools.cached_property
     def basis(self) -> Basis:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from holdover.notes import Kind, Note, computed_in_full
 from holdover.pipeline import private
 from holdover.pipeline.hooks import Args, Forward, Hooks, Kwargs, callbacks
+from holdover.pipeline.loop import Passes, Timetable
 from holdover.pipeline.parts import can_idle, denoisers, idle, named_arguments, other_schedulers, step_models
-from holdover.pipeline.ranks import Group, any_rank, is_distributed
 from holdover.pipeline.values import clone
 from holdover.steps.basis import step_conditions
 from holdover.steps.branches import Branch, Branches, conditional_branch, count_streams
@@ -21,7 +21,8 @@ from holdover.steps.request import CallFacts, Request
 from holdover.steps.schedule import Schedule, position
 
 Start = Callable[[Request], Trajectory | None]  # None computes the trajectory in full
-Observer = Callable[[Tensor], None]
+Observer = Callable[[Tensor, int], None]  # gets each new latent, and the count of steps so far
+Vote = Callable[[bool, torch.device], bool]  # whether any rank wants to compute
 _SOLVER_OPTIONS = ("eta", "use_clipped_model_output", "s_churn", "s_noise")
 
 
@@ -29,10 +30,16 @@ class Stepper:
     """Follows the denoisers and the scheduler through a call. Without `start` it only counts."""
 
     def __init__(
-        self, facts: CallFacts, hooks: Hooks, start: Start | None, groups: list[Group], observe: Observer | None = None
+        self,
+        facts: CallFacts,
+        hooks: Hooks,
+        start: Start | None,
+        vote: Vote | None = None,
+        observe: Observer | None = None,
     ) -> None:
         pipe = facts.survey.pipe
         self.masks: list[str] = []
+        self.plans: list[str] = []
         self.cosines: list[dict[int, float]] = []
         self.notes: list[Note] = []
         self.steps = 0
@@ -41,11 +48,14 @@ class Stepper:
         self._facts = facts
         self._scheduler = pipe.scheduler
         self._start = start
-        self._groups = groups
-        self._observe = observe or (lambda latent: None)
+        self._vote = vote
+        self._observe = observe or (lambda latent, steps: None)
         self._signature = inspect.signature(pipe.scheduler.step)
         # A callback should see the latents move, and may hand the rest of the run back to the scheduler.
         self._may_idle = can_idle(pipe.scheduler) and not callbacks(facts.call)
+        may_leap = start is not None and self._may_idle and not facts.survey.has_own_loop and Passes.can_steer(pipe)
+        self._passes = Passes(pipe, hooks) if may_leap else None
+        self._timetable: Timetable | None = None
         self._branches = Branches(by_content=start is not None and facts.survey.has_own_loop)
         self._schedules: list[Schedule] = []
         self._timesteps: object = None
@@ -56,6 +66,8 @@ class Stepper:
         self._first_calls: list[Kwargs] = []  # the denoiser's arguments before it has begun
         self._lead: object = None  # what this step's first denoiser call returned, if it was computed
         self._last_result: object = None  # of the scheduler
+        self._last_latent: Tensor | None = None
+        self._calls_before = 0  # this step
         self._hook(pipe, hooks)
 
     def _hook(self, pipe: private.Pipeline, hooks: Hooks) -> None:
@@ -63,13 +75,11 @@ class Stepper:
         for module in dict.fromkeys(step_models(pipe).values()):
             hooks.intercept(module, functools.partial(self._denoise, module, module in counted))
         hooks.intercept(pipe.scheduler, self._step, "step")
-        hooks.on_copy(pipe.scheduler, lambda: self._give_up("the pipeline steps a copy of its scheduler"))
+        hooks.on_copy(pipe.scheduler, lambda: self.give_up("the pipeline steps a copy of its scheduler"))
         for name, scheduler in other_schedulers(pipe).items():
             hooks.intercept(scheduler, functools.partial(self._step_other, name), "step")
-        if is_distributed() and (reason := private.missing(private.Feature.RANKS)):
-            self._give_up(reason)
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         if self._start is not None:
             self.notes.append(computed_in_full(Kind.UNFOLLOWED, reason))
         self._start = None
@@ -80,16 +90,24 @@ class Stepper:
         run = self._trajectory
         if run is not None and (len(run.computed) < run.step or not run.computes()):
             raise RuntimeError(f"Steps cannot be skipped because {reason}. Use Config(steps=None).")
-        self._give_up(reason)
+        self.give_up(reason)
 
     def end_trajectory(self) -> None:
         if self._trajectory is not None:
             self.notes += [Note(Kind.DEVIATION, text) for text in self._trajectory.deviations()]
+        if self._passes is not None:
+            self._passes.resume()
+        self._restore_timetable()
+        self._timetable = None
         self._trajectory = None
         self._has_begun = False
         self._first_calls = []
         self._lead = None
         self._branches.clear()
+
+    def _restore_timetable(self) -> None:
+        if self._timetable is not None:
+            self._timetable.restore()
 
     def _follow_scheduler(self) -> None:
         timesteps = getattr(self._scheduler, "timesteps", None)
@@ -98,9 +116,9 @@ class Stepper:
             self._timesteps = timesteps
 
     def _must_compute(self, run: Trajectory, branch: Branch, earlier: Branch | None) -> bool:
-        is_wanted = earlier is None or run.computes()
-        groups = [] if run.is_fixed else self._groups
-        must_compute = any_rank(is_wanted, groups, branch.device)  # every rank votes, even one that is sure
+        must_compute = earlier is None or run.computes()
+        if self._vote is not None and not run.is_fixed:
+            must_compute = self._vote(must_compute, branch.device)  # every rank votes, even one that is sure
         if must_compute and (earlier is None or not run.computes()):
             run.force()
         return must_compute
@@ -125,7 +143,7 @@ class Stepper:
         if counted and not self._has_begun:
             self._first_calls.append(named_arguments(module, args, kwargs))
             if count_streams(output) > 1:
-                self._give_up("the denoiser predicts for several streams, and only one of them can be followed")
+                self.give_up("the denoiser predicts for several streams, and only one of them can be followed")
         return output
 
     def _begin_trajectory(self, arguments: Kwargs) -> None:
@@ -142,6 +160,8 @@ class Stepper:
         }
         if "denoising_end" in self._facts.call.signature.parameters:
             options["denoising_end"] = self._facts.call.arguments.get("denoising_end")
+        if arguments.get("per_token_timesteps") is not None:
+            options["per_token_timesteps"] = True
         schedule = Schedule.read(self._scheduler, arguments["timestep"], options)
         latent = arguments["sample"]
         later = schedule in self._schedules
@@ -149,9 +169,14 @@ class Stepper:
         self._schedules.append(schedule)
         self._offset = position(arguments["timestep"], self._timesteps)
         self._shape = latent.shape
-        self._trajectory = self._start(Request(schedule, later, tuple(latent.shape[1:]), received, self._facts))
+        if self._offset is not None:
+            self._timetable = Timetable(self._scheduler, self._offset)
+        request = Request(schedule, later, tuple(latent.shape[1:]), received, self._facts, self._offset is not None)
+        self._trajectory = self._start(request)
         if self._trajectory is not None:
             self.cosines[-1] = self._trajectory.cosines
+            if self._trajectory.plan_name:
+                self.plans.append(self._trajectory.plan_name)
 
     def _check_step(self, run: Trajectory, timestep: object, latent: Tensor) -> None:
         if not self._branches:
@@ -161,7 +186,7 @@ class Stepper:
             self._give_up_in_time("the pipeline does not call scheduler.step once for each timestep")
         elif latent.shape != self._shape:
             # A plan's latent is right only at its own computed steps.
-            give_up = self._give_up_in_time if run.rewrites_latents else self._give_up
+            give_up = self._give_up_in_time if run.rewrites_latents else self.give_up
             give_up("the latent changes shape in the middle of the run")
 
     def _step_other(self, name: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
@@ -177,7 +202,7 @@ class Stepper:
         velocity = next(iter(call.arguments.values()))
         latent = call.arguments["sample"]
         if not isinstance(velocity, Tensor) or not isinstance(latent, Tensor):
-            self._give_up("the scheduler steps something other than one tensor")
+            self.give_up("the scheduler steps something other than one tensor")
         if not self._has_begun:
             self._begin_trajectory(call.arguments)
         if self._trajectory is not None:
@@ -192,7 +217,9 @@ class Stepper:
             result, stepped = self._advance(run, forward, call)
         self._branches.next_step()
         self._lead = None
-        self._observe(stepped)
+        self._last_latent = stepped
+        self._calls_before = self.calls_made + self.calls_skipped
+        self._observe(stepped, self.steps)
         return result
 
     def _advance(self, run: Trajectory, solve: Forward, call: inspect.BoundArguments) -> tuple[Any, Tensor]:
@@ -202,17 +229,43 @@ class Stepper:
         call.arguments[velocity_name] = run.advance(velocity)
         conditional = conditional_branch(self._lead, velocity) if run.needs_conditional else None
         if self._may_idle and not run.needs_solver and 1 < run.step <= run.steps:
-            stepped = run.next_latent(latent, latent, None, conditional)
+            stepped = self._head_on(run, latent, run.next_latent(latent, latent, None, conditional))
             return idle(self._scheduler, self._last_result, stepped), stepped
+        self._restore_timetable()
+        call.arguments["sample"] = run.for_solver(latent, velocity)
         result = solve(*call.args, **call.kwargs)
         self._last_result = result
         fields = result if isinstance(result, tuple) else result.to_tuple()
         has_clean = run.needs_solver and len(fields) == 2 and isinstance(fields[1], Tensor)
         stepped = run.next_latent(latent, fields[0], fields[1] if has_clean else None, conditional)
+        stepped = self._head_on(run, latent, stepped)
         if isinstance(result, tuple):
             return (stepped, *result[1:]), stepped
         result.prev_sample = stepped
         return result, stepped
+
+    def _head_on(self, run: Trajectory, latent: Tensor, stepped: Tensor) -> Tensor:
+        """Prepare the loop for a plan's next stop, and where it can be done, leave out the passes before that."""
+        stop = run.next_stop()
+        if stop is None or self._timetable is None:
+            return stepped
+        first = run.step
+        # A pipeline that edits the latents between steps, as for inpainting, does it otherwise in its last pass.
+        last = stop.step if latent is self._last_latent else min(stop.step, run.steps - 1)
+        if self._passes is not None and last > first:
+            self._leave_out(self._passes, last - first)
+            run.step = last
+            stepped = run.next_latent(stepped, stepped)
+        if run.step == stop.step < run.steps:
+            self._timetable.show(first, stop.step, stop.shown)
+        return stepped
+
+    def _leave_out(self, passes: Passes, count: int) -> None:
+        passes.leave_out(count)
+        private.count_step(self._scheduler, count)
+        self.steps += count
+        self.masks[-1] += "S" * count
+        self.calls_skipped += count * (self.calls_made + self.calls_skipped - self._calls_before)
 
     def around_callback(self, callback: Forward, args: Args, kwargs: Kwargs) -> Any:
         """A plan's next jump would undo a callback's edit of the latents, so the plan gives way to it."""

@@ -7,9 +7,8 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from holdover.pipeline import private
+from holdover.notes import Mismatch
 from holdover.steps.basis import BRANCHES, Basis, Condition
-from holdover.steps.policy import Mismatch
 
 _GUIDANCE = re.compile(r".*(guidance|cfg)_scale(_\d+)?")
 _STRONGER = 1.5  # times the scale. The path bends more under strong guidance, which no linear mix foresees
@@ -17,6 +16,7 @@ _LESS_FAINT = 6  # times what guidance added in the fit, which is the scale less
 _WEAKER = 2.5  # times below the lowest scale
 _SMALLER = 3  # times fewer values in a latent. The same noise hides more of a smaller picture
 _LARGER = 16
+_OTHER_START = 9.25  # times the noise level, beyond the range fitted
 
 
 def _numbers(values: Sequence[Condition]) -> list[float]:
@@ -24,8 +24,6 @@ def _numbers(values: Sequence[Condition]) -> list[float]:
 
 
 def _on_the_model(basis: Basis, request: Basis) -> Iterator[str]:
-    if reason := private.missing(private.Feature.WEIGHTS):
-        yield reason
     if difference := basis.other_model(request):
         yield f"the plan was fitted on another model ({difference})"
     if not basis.architecture and basis.pipeline != request.pipeline:  # all that version 1 knew of the model
@@ -59,6 +57,15 @@ def _on_size(basis: Basis, request: Basis) -> Iterator[str]:
                 yield f"this {extent} is {min(fitted) / asked:.0f} times smaller than any that the plan was fitted on"
             if asked > _LARGER * max(fitted):
                 yield f"this {extent} is {asked / max(fitted):.0f} times larger than any that the plan was fitted on"
+
+
+def check_start(fitted: list[float], asked: float) -> None:
+    """For the noise level at which a trajectory starts."""
+    if not min(fitted) / _OTHER_START <= asked <= max(fitted) * _OTHER_START:
+        nearest = min(fitted, key=lambda level: abs(level - asked))
+        raise Mismatch(
+            f"this run starts at noise level {asked:.2f} and the plan at {nearest:.2f}, as at another strength"
+        )
 
 
 def serves_guidance(fitted: Basis, request: Basis) -> bool:

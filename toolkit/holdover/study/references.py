@@ -1,6 +1,5 @@
 """The uncached runs that everything is compared with."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -117,10 +116,9 @@ class References:
         runner = self._runner
         recording = Recording()
         expected = max(1, self.warm_up(call))
-        steps = itertools.count(1)
         random = random_state(runner.device)
         engine = Engine(UNCACHED, measuring=True)
-        done = runner.execute(call, engine, start=recording.start, observe=lambda _: reach(next(steps) / expected))
+        done = runner.execute(call, engine, start=recording.start, observe=lambda _, steps: reach(steps / expected))
         output, finite = pixels(done.output)
         if not finite:
             raise ValueError(f"The uncached pipeline gives NaN or infinity for {call}. Try another dtype.")

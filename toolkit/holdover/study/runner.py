@@ -20,6 +20,7 @@ from holdover.pipeline.hooks import Args, Forward, Hooks, Kwargs, locked, plain_
 from holdover.pipeline.parts import UnsupportedPipeline, bind, check_pipeline, denoisers, step_models
 from holdover.pipeline.private import Feature, Pipeline, Scheduler
 from holdover.pipeline.survey import Survey
+from holdover.steps.estimate import Trail
 from holdover.steps.policy import may_meddle
 from holdover.steps.stepper import Observer, Start
 from holdover.study import progress
@@ -51,6 +52,7 @@ class Execution:
     masks: list[str]
     cosines: list[dict[int, float]]
     notes: list[Note]
+    trails: list[Trail]
 
 
 def stop(call: Call) -> None:
@@ -177,5 +179,6 @@ class Runner:
             solver_steps=in_solver.count,
             masks=engine.totals.masks,
             cosines=engine.totals.cosines,
-            notes=list(dict.fromkeys(engine.notes)),
+            notes=engine.notes,
+            trails=engine.trails,
         )

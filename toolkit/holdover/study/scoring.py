@@ -1,7 +1,6 @@
 """Running one candidate on one call, and scoring it against the reference."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -135,12 +134,11 @@ class Scorer:
         if candidate.fewer_steps is not None:
             call = self._shortened(reference, candidate.fewer_steps)
         may_skip_decoding = timing is None and runner.is_pure(call, candidate.config) and bool(reference.trajectories)
-        steps = itertools.count(1)
         latents = digest(reference.name, reference.record.output, call.key)
 
-        def observe(latent: Tensor) -> None:
+        def observe(latent: Tensor, steps: int) -> None:
             nonlocal latents
-            reach(next(steps) / max(1, reference.record.steps))
+            reach(steps / max(1, reference.record.steps))
             if may_skip_decoding:
                 latents = chain(latents, content(latent))
                 if latents in self._decoded and self._decoded[latents].output in self._folder:

@@ -55,7 +55,7 @@ class Fitter:
         return plan.model_copy(update={"basis": split.basis(calibration), "checksum": checksum_of(plan.plans)})
 
     def _fit(self, calibration: list[Reference], counts: Counts, draft: bool) -> FittedPlan:
-        groups = make_groups(self._dealer, calibration, counts)
+        groups = make_groups(self._runner.pipe.scheduler, self._dealer, calibration, counts)
         if draft:
             draft_jumps(groups)
         else:
@@ -63,4 +63,5 @@ class Fitter:
         plans = tuple(group.plan() for group in groups)
         calls = [reference.call.key for reference in calibration]
         samples = [mark for reference in calibration for mark in marks_of(reference.record.samples)]
-        return FittedPlan(plans=plans, fitted_on=(*calls, *samples), checksum=checksum_of(plans))
+        noise = next((group.noise for group in groups if group.noise), None)
+        return FittedPlan(noise=noise, plans=plans, fitted_on=(*calls, *samples), checksum=checksum_of(plans))

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from holdover.notes import Mismatch
+from holdover.pipeline.private import Scheduler
+from holdover.steps.noise import Noise, Solver
 from holdover.steps.plan import Plan
 from holdover.steps.schedule import Schedule
 from holdover.steps.terms import Mix
-from holdover.study.fit.path import choose_steps, is_linear
+from holdover.study.fit.path import choose_steps
 from holdover.study.ranks import Dealer
 from holdover.study.records import TrajectoryRecord
 from holdover.study.references import Reference
@@ -29,6 +32,7 @@ class Group:
     steps: int
     computed: tuple[int, ...]
     products: Tensor  # the Gram matrix of the recorded runs
+    noise: Noise | None  # where the plan is to be a sampler of its own
     anchor: str  # the term that the fit corrects
     mixes: list[Mix] = field(default_factory=list)
 
@@ -50,21 +54,30 @@ def group_of(groups: list[Group], trajectory: TrajectoryRecord) -> int:
     return next(at for at, group in enumerate(groups) if _is_alike(group, trajectory))
 
 
-def _new_group(members: list[TrajectoryRecord], products: Tensor, counts: Counts) -> Group:
+def noise_of(scheduler: Scheduler, trajectory: TrajectoryRecord) -> Noise | None:
+    """None unless a deterministic solver took the trajectory all the way."""
+    if trajectory.stochastic or trajectory.steps < len(trajectory.schedule.timesteps):
+        return None
+    try:
+        return Solver(scheduler, trajectory.schedule).noise
+    except Mismatch:
+        return None
+
+
+def _new_group(scheduler: Scheduler, members: list[TrajectoryRecord], products: Tensor, counts: Counts) -> Group:
     first = members[0]
     forced = [step for member in members for step in member.forced]
     computed = choose_steps(products, counts.later if first.later else counts.first, forced, first.schedule.clipped)
-    # Over a long jump, a linear solver adds nothing to the other terms, and a plan without it runs faster.
-    # One that draws noise, however faint, must keep stepping, or whatever is drawn next would differ.
-    needs_solver = first.schedule.clipped or any(member.stochastic for member in members) or not is_linear(products)
-    anchor = "stepped" if needs_solver or 2 * len(computed) > first.steps else "latent0"
-    group = Group(first.schedule, first.later, first.steps, computed, products, anchor)
+    noises = [noise_of(scheduler, member) for member in members]
+    noise = noises[0] if all(noises) and len(computed) < first.steps else None
+    anchor = "stepped" if noise is None else "latent0"
+    group = Group(first.schedule, first.later, first.steps, computed, products, noise, anchor)
     if len(computed) == group.steps:
         group.mixes = list(group.plan().mixes)
     return group
 
 
-def make_groups(dealer: Dealer, calibration: list[Reference], counts: Counts) -> list[Group]:
+def make_groups(scheduler: Scheduler, dealer: Dealer, calibration: list[Reference], counts: Counts) -> list[Group]:
     members: list[list[tuple[Reference, int, TrajectoryRecord]]] = []
     for reference in calibration:
         for index, trajectory in enumerate(reference.trajectories):
@@ -81,5 +94,5 @@ def make_groups(dealer: Dealer, calibration: list[Reference], counts: Counts) ->
     groups = []
     for each, sums in zip(members, zip(*dealer.ranks.gather(own_sums), strict=True), strict=True):
         products = torch.tensor([share for share in sums if share is not None], dtype=torch.float64).sum(0)
-        groups.append(_new_group([trajectory for *_, trajectory in each], products, counts))
+        groups.append(_new_group(scheduler, [trajectory for *_, trajectory in each], products, counts))
     return groups

@@ -32,10 +32,16 @@ class _Probe(PlannedTrajectory):
     """Runs a group's plan up to its first unfitted jump, and hands over the terms there."""
 
     def __init__(
-        self, group: Group, reference: Reference, index: int, found: Callable[[list[str], Tensor], None]
+        self,
+        group: Group,
+        request: Request,
+        reference: Reference,
+        index: int,
+        found: Callable[[list[str], Tensor], None],
     ) -> None:
         plan = group.plan()
-        super().__init__(FittedPlan(plans=(plan,)), plan)
+        policy = FittedPlan(noise=group.noise, plans=(plan,))
+        super().__init__(policy, plan, policy.own_route(plan, request), plan.steps)
         self.needs_conditional = True
         self._wanted = len(group.mixes)
         self._is_done = not group.is_open
@@ -58,9 +64,9 @@ class _Probe(PlannedTrajectory):
         return stepped
 
     def _usable(self, name: str) -> bool:
-        if self.plan.schedule.clipped:
-            return True
-        return not name.startswith("clean" if self.needs_solver else "stepped")
+        if name.startswith("clean"):
+            return self.plan.schedule.clipped
+        return self.needs_solver or name != "stepped"
 
     def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
         if index < self._wanted:
@@ -86,7 +92,7 @@ def _probe(runner: Runner, reference: Reference, groups: list[Group]) -> list[Fi
 
     def start(request: Request) -> Trajectory:
         index = next(indices)
-        return _Probe(groups[places[index]], reference, index, functools.partial(found, index))
+        return _Probe(groups[places[index]], request, reference, index, functools.partial(found, index))
 
     if open_indices:
         runner.execute(reference.call, runner.untimed_engine(), share=Share.ALWAYS, start=start)

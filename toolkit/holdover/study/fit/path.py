@@ -24,18 +24,6 @@ def regress(products: Tensor, targets: Tensor, ridge: float = RIDGE) -> Tensor:
     return torch.linalg.solve(products / scale / scale.mT + ridge * eye, targets / scale) / scale
 
 
-def is_linear(products: Tensor) -> bool:
-    """Whether the result is a mix of the first latent and the velocities, to within 0.3%.
-
-    It is not where the solver adds noise, or the pipeline treats part of the latent apart, as inpainting does.
-    """
-    steps = len(products) // 2
-    terms = torch.tensor([0, *range(steps + 1, len(products))])
-    target = products[terms, steps, None]
-    explained = (regress(products[terms[:, None], terms], target, 1e-11) * target).sum()
-    return bool(explained >= (1 - 0.003**2) * products[steps, steps])
-
-
 def choose_steps(products: Tensor, count: int, forced: Sequence[int] = (), clipped: bool = False) -> tuple[int, ...]:
     """The shortest path of `count` computed steps that takes in step 0 and the `forced` ones.
 
