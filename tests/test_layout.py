@@ -23,6 +23,7 @@ LAYERS = [
     {"pipeline"},
     {"exact"},
     {"prefix", "steps"},
+    {"standalone"},
     {"config", "report"},
     {"engine"},
     {"runtime"},

@@ -128,6 +128,15 @@ class Config(Settings):
     def load(cls, path: PathLike) -> "Config":
         return cls.from_json(read_text(path, "a Holdover config"), path)
 
+    def to_diffusers(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a plan or mask as a Python file that needs only torch and diffusers. The exact caches are left out.
+
+        An earlier export is replaced, and any other file only with `overwrite`.
+        """
+        from holdover.standalone.script import write_script  # a server that attaches has no use for it
+
+        write_script(path, self.steps, self.tuned, self.on_mismatch, overwrite)
+
     def to_vllm_omni(self) -> "VllmOmni":
         """The `cache_backend` and `cache_config` that give these steps in vLLM-Omni."""
         steps = self.steps

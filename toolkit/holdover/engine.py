@@ -68,7 +68,8 @@ class Engine:
         self.trails: list[Trail] = []  # of the same, if it went as planned and something will read them
         self._profile = profile
         self._group = group
-        self._warned: set[str] | None = None if measuring else set()
+        self._measuring = measuring
+        self._warned: set[str] = set()
         self._latest_policy: StepPolicy | None = None
         self._has_fallen_back = False
 
@@ -83,7 +84,7 @@ class Engine:
                 cache.close()
         self.config = config
         self.caches = caches
-        self._warned = set()
+        self._warned.clear()
 
     def call(
         self,
@@ -102,14 +103,15 @@ class Engine:
         began = time.perf_counter()
         check_pipeline(pipe)
         config = steps_from or self.config
-        guard = Guard(config.steps, config.tuned, config.on_mismatch == "error", self._warned)
+        warned = None if self._measuring else self._warned
+        guard = Guard(config.steps, config.tuned, config.on_mismatch == "error", warned)
         survey = Survey(pipe, may_meddle(config.steps))
         estimator = None if config.tuned is None else config.tuned.estimator
         trails: list[Trail] = []
 
         def start_policy(request: Request) -> Trajectory | None:
             run = guard.start(request)
-            if run is not None and run.is_as_measured and (estimator or self._warned is None):
+            if run is not None and run.is_as_measured and (estimator or self._measuring):
                 trails.append(Trail())
                 run.watch = trails[-1].add
             return run

@@ -49,10 +49,26 @@ def _on_guidance(basis: Basis, request: Basis) -> Iterator[str]:
                 yield f"the plan was fitted with quite other guidance ({name} {seen}, and this call has {asked:g})"
 
 
+def _is_video(basis: Basis) -> bool:
+    """Whether every latent has several frames. They lie along its first or second axis, unless it is packed."""
+    if all(len(shape) == 4 for shape in basis.shapes):
+        return all(1 not in shape[:2] for shape in basis.shapes)
+    return min(_numbers(basis.conditions.get("num_frames", ())), default=1) > 1
+
+
+def _extents(basis: Basis, any_length: bool) -> dict[str, list[float]]:
+    if any_length and any(len(shape) < 4 for shape in basis.shapes):  # a packed latent does not show its frame
+        heights, widths = (_numbers(basis.conditions.get(side, ())) for side in ("height", "width"))
+        return {"frame": [height * width for height in heights for width in widths]}
+    whole: dict[str, list[float]] = {} if any_length else {"latent": list(map(math.prod, basis.shapes))}
+    return whole | {"latent's frame": [math.prod(shape[-2:]) for shape in basis.shapes]}
+
+
 def _on_size(basis: Basis, request: Basis) -> Iterator[str]:
-    for extent, axes in [("latent", slice(None)), ("latent's frame", slice(-2, None))] if basis.shapes else []:
-        fitted = [math.prod(shape[axes]) for shape in basis.shapes]
-        for asked in (math.prod(shape[axes]) for shape in request.shapes):
+    any_length = _is_video(basis) and _is_video(request)
+    requested = _extents(request, any_length)
+    for extent, fitted in _extents(basis, any_length).items():
+        for asked in requested.get(extent, []) if fitted else []:
             if asked * _SMALLER <= min(fitted):
                 yield f"this {extent} is {min(fitted) / asked:.0f} times smaller than any that the plan was fitted on"
             if asked > _LARGER * max(fitted):

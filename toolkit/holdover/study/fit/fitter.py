@@ -2,7 +2,7 @@
 
 from holdover.exact.keys import digest
 from holdover.steps.plan import FittedPlan, checksum_of
-from holdover.study.fit.groups import Counts, make_groups
+from holdover.study.fit.groups import Counts, make_groups, noise_of
 from holdover.study.fit.jumps import draft_jumps, fit_jumps
 from holdover.study.folder import Folder
 from holdover.study.ranks import Dealer
@@ -32,11 +32,22 @@ class Fitter:
 
     def saved(self, lineage: str, split: Split, counts: Counts) -> FittedPlan | None:
         plan = self._folder.record(self._name(lineage, split, counts), FittedPlan)
-        if plan is None or plan.checksum:
+        if plan is None or plan.noise is not None:
             return plan
         # Version 1 rested on blank pictures and on terms that were the same. Otherwise its plans are as good.
         has_blanks = any(any(reference.blank) for reference in split.fit)
-        return None if has_blanks or any(each.is_for_one_frame for each in plan.plans) else plan
+        if not plan.checksum and (has_blanks or any(each.is_for_one_frame for each in plan.plans)):
+            return None
+        return self._with_noise(plan, split)
+
+    def _with_noise(self, plan: FittedPlan, split: Split) -> FittedPlan | None:
+        """Earlier versions recorded no noise levels. None if the plan leans on a solver that it could do without."""
+        trajectories = [trajectory for reference in split.fit for trajectory in reference.trajectories]
+        noises = [noise_of(self._runner.pipe.scheduler, trajectory) for trajectory in trajectories]
+        skipping = [each for each in plan.plans if len(each.computed) < each.steps]
+        if not (noises and all(noises) and skipping):
+            return plan
+        return None if any(each.needs_solver for each in skipping) else plan.model_copy(update={"noise": noises[0]})
 
     def plan(self, lineage: str, split: Split, counts: Counts, draft: bool) -> FittedPlan:
         calibration = [each.reference for each in split.calibration()]

@@ -1,0 +1,1 @@
+"""A plan as one file that runs without Holdover."""
