@@ -122,12 +122,17 @@ def solvers() -> None:
     table(["CIFAR-10, tuned on 50 DDIM steps that do not clip", *_HEADER], _on_requests(pipe, fit, test, requests))
 
 
+def _score(study: holdover.Study, plan: holdover.FittedPlan) -> str:
+    trial = study.evaluate(plan, timed=False)
+    return f"{trial.psnr:.1f}" if trial.steps < study.steps else "full"
+
+
 def strengths() -> None:
     pipe, (fit, test) = _editor()
     half = torch.zeros(32, 32)
     half[:, 16:] = 1
-    rows = []
-    for task, extra in [("img2img", {}), ("Inpainting", {"mask": half})]:
+
+    def rows(task: str, **extra: Tensor) -> Iterator[list[object]]:
         studies = {
             strength: holdover.Study(
                 pipe, [call | extra | {"strength": strength} for call in (fit, test)], fit=1, progress=False
@@ -136,11 +141,33 @@ def strengths() -> None:
         }
         ends = [fit | extra | {"strength": strength} for strength in (0.4, 0.8)]
         spanning = holdover.Study(pipe, [*ends, test | extra | {"strength": 0.1}], fit=[0, 1], progress=False)
-        for steps, strength in itertools.product((4, 6), (0.5, 0.6, 0.7)):
-            study = studies[strength]
-            own, served = (study.evaluate(each.fit(steps), timed=False).psnr for each in (study, spanning))
-            rows.append([task, steps, strength, f"{own:.1f}", f"{served:.1f}", f"{served - own:+.1f}"])
-    table(["CIFAR-10", "Steps", "Strength", "Its own plan", "Tuned at 0.4 and 0.8", "Difference"], rows)
+        for steps, (strength, study) in itertools.product((4, 6), studies.items()):
+            plans = [each.fit(steps) for each in (study, spanning, studies[0.6])]
+            fewer = study.fewer_steps(steps, timed=False)
+            yield [task, steps, strength, *(_score(study, plan) for plan in plans), f"{fewer.psnr:.1f}"]
+
+    header = ["CIFAR-10", "Steps", "Strength", "Its own plan", "Tuned at 0.4 and 0.8", "Tuned at 0.6", "Fewer steps"]
+    table(header, itertools.chain(rows("img2img"), rows("Inpainting", mask=half)))
+
+
+def lengths(steps: int = 6) -> None:
+    pipe, stock = holdover.demo()
+    prompts = [call["prompt"] for call in unseen_calls("demo", stock, 8)]
+    fit = {**stock[0], "prompt": [call["prompt"] for call in stock[:8]]}
+    test = {**stock[0], "seed": 100, "prompt": prompts}
+
+    def study_of(chunks: int, frames: int) -> holdover.Study:
+        length = {"num_frames": chunks * frames, "num_latent_frames_per_chunk": frames}
+        return holdover.Study(pipe, [fit | length, test | length], fit=1, progress=False)
+
+    def rows() -> Iterator[list[object]]:
+        tuned = study_of(2, 4).fit(steps)
+        for chunks, frames in [(1, 4), (5, 4), (2, 2), (1, 8), (1, 16)]:
+            study = study_of(chunks, frames)
+            fewer = study.fewer_steps(steps, timed=False)
+            yield [chunks, frames, _score(study, study.fit(steps)), _score(study, tuned), f"{fewer.psnr:.1f}"]
+
+    table(["Demo: chunks", "Frames in each", "Its own plan", "Tuned on 2 chunks of 4", "Fewer steps"], rows())
 
 
 def overhead(steps: int = 5) -> None:
@@ -167,4 +194,4 @@ def overhead(steps: int = 5) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(demo, cifar, solvers, strengths, overhead)
+    run_parts(demo, cifar, solvers, strengths, lengths, overhead)

@@ -46,7 +46,12 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--prompts", type=Path, help="plain text, one prompt a line (default: stock prompts)")
     target = tune.add_mutually_exclusive_group(required=True)
     target.add_argument("--psnr", type=float, help="the mean quality to reach, in dB")
+    target.add_argument("--floor", type=float, help="the quality that most requests are to reach, in dB")
     target.add_argument("--steps", type=int, help="the steps to compute in each image, chunk or stage")
+    tune.add_argument("--share", type=float, help="the share of requests that are to reach --floor (default: 0.9)")
+    tune.add_argument(
+        "--max-seeds", type=int, metavar="N", help="the most seeds to add, each an uncached call (default: 64)"
+    )
     tune.add_argument("--out", type=Path, default=Path("tuned.json"), help="the config to write (default: %(default)s)")
     tune.add_argument("--study", type=Path, help="the folder that keeps the work (default: OUT with the suffix .study)")
     tune.add_argument("--policy", choices=POLICIES, default="plan", help="default: %(default)s")
@@ -106,23 +111,25 @@ def _claim(job: "Job", out: Path, folder: Path, force: bool) -> "Job":
 
 def _tune(args: argparse.Namespace) -> int:
     from holdover.study.progress import TargetMissed
-    from holdover.study.search import Target
+    from holdover.study.targets import MAX_SEEDS, check_seeds, checked_target
 
-    Target.checked(args.psnr, args.steps)
+    target = {name: getattr(args, name) for name in ("psnr", "floor", "share", "steps")}
+    checked_target(**target)
+    max_seeds = check_seeds(MAX_SEEDS if args.max_seeds is None else args.max_seeds)
     out = args.out.expanduser()
     folder = (args.study or out.with_suffix(".study")).expanduser()
     job = _claim(_describe_job(args), out, folder, args.force)
     found = _digest(out)
     if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    study = job.study(folder)
+    study = job.study(folder, max_seeds=max_seeds)
     is_leader = not is_distributed() or dist.get_rank() == 0
     if is_leader:
         job.write(folder)
         print(f"{study!r}. The work is kept in {folder}.", flush=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TargetMissed)  # the trial says so itself
-        trial = study.tune(psnr=args.psnr, steps=args.steps, policy=POLICIES[args.policy], time_limit=args.time_limit)
+        trial = study.tune(**target, policy=POLICIES[args.policy], time_limit=args.time_limit)
     if is_leader:
         if _digest(out) != found:
             raise FileExistsError(f"{out} was written meanwhile. Run again with --study {folder} and another --out.")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from holdover.settings import Settings
 
+POINTS = 8  # of a trajectory, at which a study takes the features
 _KEPT = 8192  # values of each sample's latent and velocity
 _PAST = 3  # velocities
 _ROUNDING = 1e-4  # of a term. What sets it apart from the others by less is noise
@@ -70,7 +71,7 @@ class Estimator(Settings):
     weights: tuple[float, ...] = Field(min_length=1)
     offset: float
     correlation: float
-    """Of ranks, between true scores and estimates made without the sample's own call."""
+    """Of ranks, between true scores and estimates made without the sample itself."""
 
     def __call__(self, trails: Sequence[Trail]) -> list[float] | None:
         features = features_of(trails, len(self.weights))

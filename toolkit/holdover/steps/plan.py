@@ -208,6 +208,9 @@ class FittedPlan(StepPolicy):
             )
         return self
 
+    def was_fitted_on(self, schedule: Schedule) -> bool:
+        return any(plan.schedule.compare(schedule)[0] <= TOLERANCE for plan in self.plans)
+
     def _nearest(self, steps: int, request: Request | None) -> tuple[Plan, str | None]:
         """The plan for the most similar schedule, and how that differs unless it counts as the same."""
 

@@ -3,10 +3,11 @@
 import difflib
 import functools
 import inspect
+import itertools
 import numbers
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,8 @@ def _content(kwargs: Mapping[str, object]) -> dict[str, object]:
 class Call:
     kwargs: dict[str, Any]
     seed: int
+    source: "Call | None" = None  # the test call that a search added this seed to
+    added: int = 0  # which of that call's added seeds it is, from 1
 
     @classmethod
     def parse(cls, spec: CallSpec, repeats: Counter[bytes] | None = None) -> "Call":
@@ -66,7 +69,16 @@ class Call:
 
     @functools.cached_property
     def key(self) -> str:
-        return digest(_content(self.kwargs), self.seed).hex()[:16]
+        mark = ("added",) if self.added else ()  # its reference has no latents, so no other call may take that
+        return digest(_content(self.kwargs), self.seed, *mark).hex()[:16]
+
+    @property
+    def takes_seeds(self) -> bool:
+        return self.kwargs.get("latents") is None
+
+    def with_added_seed(self, number: int) -> "Call":
+        """The seed comes from this call alone, so every rank and every later run picks the same."""
+        return Call(self.kwargs, int.from_bytes(digest(self.key, number)[:4]), source=self, added=number)
 
     @functools.cached_property
     def opaque(self) -> dict[str, object]:
@@ -90,6 +102,12 @@ class Call:
     def arguments(self, pipe: Pipeline) -> dict[str, Any]:
         generator = torch.Generator(execution_device(pipe)).manual_seed(self.seed)
         return {**{name: clone(value) for name, value in self.kwargs.items()}, "generator": generator}
+
+
+def reseeded(calls: Sequence[Call]) -> Iterator[Call]:
+    """New seeds without end, for each of the calls in turn."""
+    for number in itertools.count(1) if calls else ():
+        yield from (call.with_added_seed(number) for call in calls)
 
 
 def run(pipe: Pipeline, call: CallSpec | Call, **changes: Any) -> Any:
@@ -132,7 +150,7 @@ def _add_seeds(calls: list[Call], groups: list[list[int]]) -> None:
         if len(members) > 1:
             continue
         alone = calls[members[0]]
-        if alone.kwargs.get("latents") is not None:
+        if not alone.takes_seeds:
             raise ValueError(f"Call {members[0]} fixes its latents, so other seeds cannot test it. Add another.")
         for extra in range(1, extra_seeds + 1):
             members.append(len(calls))

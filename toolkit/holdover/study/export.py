@@ -9,6 +9,7 @@ from PIL import Image
 
 from holdover.config import Config
 from holdover.files import PathLike, replacing
+from holdover.study.evidence import CONFIDENCE
 
 if TYPE_CHECKING:
     from holdover.study.trial import Trial
@@ -24,11 +25,19 @@ def config_of(trial: "Trial") -> Config:
         return candidate.config
     measured = {"samples": len(trial.samples), "steps": trial.steps, "denoiser_calls": trial.denoiser_calls}
     measured["speedup" if trial.timed else "estimated_speedup"] = trial.speedup
+    measured |= {"prompts": trial.mean_evidence().prompt_count, "confidence": CONFIDENCE}
+    if trial.floor is not None:
+        measured |= {"floor": trial.floor, "share": trial.share(trial.floor)}
+        measured["share_low"], measured["share_high"] = trial.share_interval(trial.floor)
     for name in trial.shown_metrics:
         measured[f"{name}_mean"] = trial.mean(name)
+        low, high = trial.interval(name)
+        if math.isfinite(low):
+            measured |= {f"{name}_mean_low": low, f"{name}_mean_high": high}
         measured[f"{name}_worst"] = trial.worst(name)
     rounded = {name: float(f"{value:.5g}") for name, value in measured.items() if math.isfinite(value)}
-    return candidate.config.replace(tuned=trial.origin.model_copy(update={"measured": rounded}))
+    tuned = trial.origin.model_copy(update={"measured": rounded, "estimator": trial.estimator})
+    return candidate.config.replace(tuned=tuned)
 
 
 def rows_of(trial: "Trial") -> list[dict[str, object]]:
@@ -44,7 +53,7 @@ def rows_of(trial: "Trial") -> list[dict[str, object]]:
             "denoiser_calls": result.record.denoiser_calls,
             "seconds": result.record.seconds,
             "reference_seconds": result.reference.seconds,
-            "timed": trial.timed,
+            "timed": trial.timed and not result.reference.call.added,
         }
         for at, (result, row) in enumerate(trial.samples)
     ]

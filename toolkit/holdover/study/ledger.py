@@ -1,13 +1,18 @@
 """A study's trials: made, kept in order, saved, and brought back."""
 
+import contextlib
 import dataclasses
+import itertools
+from collections.abc import Sequence
 
 from holdover.config import Config, Tuned
 from holdover.exact.keys import digest
 from holdover.study import progress
+from holdover.study.calls import Call, reseeded
 from holdover.study.folder import Folder
 from holdover.study.metrics import Metric
 from holdover.study.records import TrialRecord
+from holdover.study.references import Reference, References
 from holdover.study.scoring import Candidate, Result, Scored, Scorer, is_against
 from holdover.study.split import NothingToScore, Split
 from holdover.study.trial import FEWER_STEPS, Trial
@@ -34,16 +39,29 @@ def _as_outdated(trial: Trial) -> Trial:
     return dataclasses.replace(trial, label=trial.label + _OLDER_CODE, candidate=None, outdated=True)
 
 
+def _keys(calls: Sequence[Call]) -> set[str]:
+    return {call.key for call in calls}
+
+
 class Ledger:
     """The trials of one lineage."""
 
     def __init__(
-        self, lineage: str, split: Split, origin: Tuned, scorer: Scorer, folder: Folder, metrics: dict[str, Metric]
+        self,
+        lineage: str,
+        split: Split,
+        origin: Tuned,
+        references: References,
+        scorer: Scorer,
+        folder: Folder,
+        metrics: dict[str, Metric],
     ) -> None:
         self.trials: dict[str, Trial] = {}
         self.split = split
         self.origin = origin
         self._prefix = f"trial-{lineage}-"
+        self._lineage = lineage
+        self._references = references
         self._scorer = scorer
         self._folder = folder
         self._metrics = metrics
@@ -59,8 +77,20 @@ class Ledger:
         results = self._scorer.results(candidate, scored, timed, f"{'Timing' if timed else 'Scoring'} {label}")
         return self._trial(label, kind, candidate, results, timed)
 
-    def _unseen(self, candidate: Candidate) -> list[Scored]:
-        return self.split.unseen(getattr(candidate.config.steps, "fitted_on", ()))
+    def _unseen(self, candidate: Candidate, split: Split | None = None) -> list[Scored]:
+        return (split or self.split).unseen(getattr(candidate.config.steps, "fitted_on", ()))
+
+    def _score_unseen(self, candidate: Candidate, timed: bool, added: Sequence[Call] = ()) -> Trial:
+        """Added seeds are never timed. They repeat a prompt, which the exact caches would make look fast."""
+        trial = self.score(candidate, self._unseen(candidate), timed)
+        if not added:
+            return trial
+        split = self.split.with_added(self._references.get(self._lineage, added))
+        scored = []
+        with contextlib.suppress(NothingToScore):  # every seed gives the same picture
+            scored = [each for each in self._unseen(candidate, split) if each.reference.call.added]
+        results = [*trial.results, *self.score(candidate, scored, timed=False).results]
+        return dataclasses.replace(trial, results=results, added_calls=tuple(added), remarks=split.remarks)
 
     def _enter(self, key: str, trial: Trial) -> Trial:
         candidate = trial.candidate
@@ -68,7 +98,7 @@ class Ledger:
             config=None,
             fewer_steps=None,
             timed=trial.timed,
-            calls=[result.reference.call.key for result in trial.results],
+            calls=[call.key for call in (*(each.reference.call for each in trial.test_results), *trial.added_calls)],
             label=trial.label,
             kind=trial.kind,
         )
@@ -86,14 +116,25 @@ class Ledger:
         self.trials[key] = trial
         return trial
 
-    def measure(self, candidate: Candidate, timed: bool) -> Trial:
+    def measure(self, candidate: Candidate, timed: bool, added: Sequence[Call] | None = None) -> Trial:
+        """The trial on the test calls and just the `added` seeds, or by default all that it has been scored on."""
         if candidate.has_own_code:
             return self._measure_own_code(candidate, timed)
+        entered = self._measure_at_least(candidate, timed, added or ())
+        if added is None or _keys(added) == _keys(entered.added_calls):
+            return entered
+        return self._score_unseen(candidate, entered.timed, added)
+
+    def _measure_at_least(self, candidate: Candidate, timed: bool, added: Sequence[Call]) -> Trial:
+        """An entered trial only ever gains seeds and a timing."""
         known = self.trials.get(candidate.key)
-        if known is None or known.candidate is None or (timed and not known.timed):
-            return self._enter(candidate.key, self.score(candidate, self._unseen(candidate), timed))
+        if known is None or known.candidate is None:
+            return self._enter(candidate.key, self._score_unseen(candidate, timed, added))
+        every = {call.key: call for call in (*known.added_calls, *added)}
+        if len(every) > len(known.added_calls) or (timed and not known.timed):
+            return self._enter(candidate.key, self._score_unseen(candidate, timed or known.timed, [*every.values()]))
         if known.candidate != candidate:  # the same steps, which may know more of what they were fitted on
-            self.trials[candidate.key] = dataclasses.replace(known, candidate=candidate)
+            self.trials[candidate.key] = self._score_unseen(candidate, known.timed, known.added_calls)
         return self.trials[candidate.key]
 
     def _outdate(self, candidate: Candidate, key: str) -> None:
@@ -109,7 +150,7 @@ class Ledger:
 
     def _measure_own_code(self, candidate: Candidate, timed: bool) -> Trial:
         """It is run every time, and filed by what it did."""
-        trial = self.score(candidate, self._unseen(candidate), timed)
+        trial = self._score_unseen(candidate, timed)
         key = f"{candidate.key}-{_behaviour(trial)}"
         self._outdate(candidate, key)
         known = self.trials.get(key)
@@ -136,6 +177,12 @@ class Ledger:
         else:
             self._give_up(key, trial)
 
+    def _added_in(self, record: TrialRecord) -> list[Call]:
+        """The seeds that a saved trial added to the present test calls."""
+        keys = set(record.calls)
+        runs = [itertools.takewhile(lambda call: call.key in keys, reseeded([each.call])) for each in self.split.test]
+        return sorted(itertools.chain(*runs), key=lambda call: call.added)
+
     def _restore_config(self, key: str, record: TrialRecord) -> None:
         try:
             candidate = Candidate(Config.from_json(record.config or ""), record.fewer_steps)
@@ -146,7 +193,7 @@ class Ledger:
         for timed in (True, False):
             is_saved = all(self._scorer.has_run(candidate, reference, timed) for reference in references)
             if is_saved or (was_scored and timed == record.timed):
-                self.trials[key] = self.score(candidate, self._unseen(candidate), timed)
+                self.trials[key] = self._score_unseen(candidate, timed, self._added_in(record))
                 return
 
     def restore(self) -> None:
@@ -164,8 +211,8 @@ class Ledger:
             except NothingToScore:
                 continue
 
-    def _is_whole(self, trial: Trial) -> bool:
-        present = {reference.call.key: reference for reference in self.split.test}
+    def _is_whole(self, trial: Trial, added: Sequence[Reference] = ()) -> bool:
+        present = {reference.call.key: reference for reference in (*self.split.test, *added)}
         return all(
             result.record.output in self._folder and is_against(result.record, present[result.reference.call.key])
             for result in trial.results
@@ -178,11 +225,13 @@ class Ledger:
 
     def repair(self) -> None:
         """Run again whatever has lost an output or its reference."""
+        calls = {call.key: call for trial in self.trials.values() for call in trial.added_calls}
+        added = self._references.get(self._lineage, [*calls.values()])
         for key, trial in list(self.trials.items()):
-            if self._is_whole(trial):
+            if self._is_whole(trial, added):
                 continue
             if trial.candidate is None:
                 self._give_up(key, trial)
             else:
                 del self.trials[key]
-                self.measure(trial.candidate, trial.timed)
+                self.measure(trial.candidate, trial.timed, trial.added_calls)

@@ -83,7 +83,9 @@ class Dealer:
         self._owners = {call.key: index % ranks.size for index, call in enumerate(calls)}
 
     def owns(self, call: Call) -> bool:
-        return self._owners[call.key] == self.ranks.rank
+        # Added seeds are dealt as they come, which is in the same order on every rank.
+        owner = self._owners.setdefault(call.key, len(self._owners) % self.ranks.size)
+        return owner == self.ranks.rank
 
     def each(
         self,

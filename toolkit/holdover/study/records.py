@@ -51,6 +51,8 @@ class ResultRecord(Record):
     cosines: list[dict[int, float]] = []
     declined: bool = False  # the policy could not serve the call, which was computed in full
     notes: list[str] = []
+    features: list[list[float]] = []  # by sample, for the estimate of its PSNR
+    config: str = ""  # a digest of the whole config, of which the result's name covers only the steps and caches
     scores: dict[str, list[float]] = {}  # other metrics, from the one rank that has the pixels
 
 

@@ -141,6 +141,8 @@ class References:
             notes=notes,
         )
         record = with_samples(with_basis(record, runner, recording.bases), call, output, tensors.get("0.0"))
+        if call.added:  # only fits and replays read latents, and neither sees an added seed
+            tensors = {}
         self._folder.put(reference_name(lineage, call), record, {**tensors, "output": torch.from_numpy(output)})
         return record
 

@@ -13,6 +13,7 @@ from holdover.study.records import SampleRecord
 
 _FLAT = 2  # levels of 255 that a blank picture may vary by, as under an invisible watermark
 _BY_SAMPLE = re.compile(r".*(prompt|image|label).*")
+_NO_SUBJECT = re.compile(r"negative_|num_|.*scale")
 _NO_PART_OF_A_SAMPLE = ("latents", "output_type", "return_dict")
 
 
@@ -32,6 +33,12 @@ def _own_part(name: str, value: object, row: int, batch: int) -> object:
         if count and not batch % count:
             value = value[row * count // batch]
     return value.split() if isinstance(value, str) else stand_in(value)
+
+
+def prompt_of(call: Call, row: int, batch: int) -> bytes:
+    """Equal for samples of the same prompt, label or input image, whatever their seeds and settings."""
+    names = [name for name in sorted(call.kwargs) if _BY_SAMPLE.fullmatch(name) and not _NO_SUBJECT.match(name)]
+    return digest([_own_part(name, call.kwargs[name], row, batch) for name in names if call.kwargs[name] is not None])
 
 
 def _inputs(call: Call, conditions: Mapping[str, Condition], row: int, batch: int) -> bytes:

@@ -16,6 +16,8 @@ from holdover.notes import Kind
 from holdover.pipeline import private
 from holdover.pipeline.hooks import locked
 from holdover.pipeline.parts import describe_scheduler
+from holdover.steps.estimate import POINTS, Trail, features_of
+from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import is_built_in
 from holdover.study.calls import Call, step_count
 from holdover.study.folder import Folder, output_name
@@ -49,6 +51,11 @@ class Candidate:
         # In version 1's form, so that saved results are found.
         text = self.config.as_version_1().model_dump_json(exclude={"tuned"})
         return digest(text, self.fewer_steps, scheduler, None).hex()[:16]
+
+    @functools.cached_property
+    def whole_key(self) -> str:
+        """Also of what a plan was fitted on, which decides whether and how it serves other requests."""
+        return digest(self.config.model_dump_json(exclude={"tuned"})).hex()[:16]
 
 
 class Scored(NamedTuple):
@@ -87,10 +94,22 @@ def is_against(record: ResultRecord, reference: Reference) -> bool:
     return record.against == reference.record.output or (not record.against and reference.record.migrated)
 
 
+def _is_of(record: ResultRecord, candidate: Candidate, reference: Reference) -> bool:
+    """Plans with one key run alike only on requests like those that they were fitted on."""
+    plan = candidate.config.steps
+    if not isinstance(plan, FittedPlan) or record.config == candidate.whole_key:
+        return True
+    request = reference.record.basis
+    is_outside = plan.basis is not None and request is not None and bool(plan.basis.differences(request))
+    is_on_schedule = all(plan.was_fitted_on(trajectory.schedule) for trajectory in reference.trajectories)
+    return is_on_schedule and not (is_outside or record.notes)
+
+
 class _Kept(NamedTuple):
     output: str
     errors: list[list[float]]
     notes: list[str]
+    features: list[list[float]]
 
 
 class Scorer:
@@ -104,14 +123,16 @@ class Scorer:
         self._metrics = metrics
         self._decoded: dict[bytes, _Kept] = {}  # by the latents of a whole run
 
-    def _keep(self, reference: Reference, output: object) -> _Kept:
+    def _keep(self, reference: Reference, output: object, trails: Sequence[Trail] = ()) -> _Kept:
         array, finite = pixels(output)
         errors = frame_errors(reference.output(), array)
         tensor = torch.from_numpy(array.copy())
         name = output_name(tensor)
         if not self._folder.is_intact(name):
             self._folder.put(name, tensors={"output": tensor})
-        return _Kept(name, errors, [] if finite else ["An output held NaN or infinity."])
+        notes = [] if finite else ["An output held NaN or infinity."]
+        features = features_of(trails, POINTS)
+        return _Kept(name, errors, notes, features if len(features) == len(errors) else [])
 
     def given(self, reference: Reference, output: object, seconds: float) -> ResultRecord:
         """The result of an output that was made elsewhere."""
@@ -149,7 +170,7 @@ class Scorer:
         engine = timing or runner.untimed_engine(candidate.config)
         share = Share.NEVER if timing else Share.IF_EXACT
         done = runner.execute(call, engine, share=share, observe=observe, scheduler=candidate.scheduler)
-        kept = self._decoded[latents] if done.output is None else self._keep(reference, done.output)
+        kept = self._decoded[latents] if done.output is None else self._keep(reference, done.output, done.trails)
         if may_skip_decoding:
             self._decoded[latents] = kept
         seconds, denoiser_seconds = reference.estimate(done.denoiser_calls, done.solver_steps)
@@ -164,6 +185,8 @@ class Scorer:
             cosines=done.cosines,
             declined=not any("S" in mask for mask in done.masks) and any(n.kind in _DECLINED for n in done.notes),
             notes=[*kept.notes, *(note.text for note in done.notes)],
+            features=kept.features,
+            config=candidate.whole_key,
         )
 
     def has_run(self, candidate: Candidate, reference: Reference, timed: bool) -> bool:
@@ -173,7 +196,7 @@ class Scorer:
         record = self._folder.record(_result_name(candidate, reference, timed), ResultRecord)
         if record is None or record.output not in self._folder or not is_against(record, reference):
             return None
-        return record
+        return record if _is_of(record, candidate, reference) else None
 
     def _with_scores(self, reference: Reference, record: ResultRecord) -> ResultRecord:
         """Among several ranks only this one has the pixels, so it takes every metric now."""

@@ -1,17 +1,21 @@
-"""Finding the cheapest setting that meets a target."""
+"""The order in which a search tries plans and thresholds."""
 
 import bisect
-import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from holdover.steps.velocity import VelocitySkip
+from holdover.study.confirm import Gap, Walk
 from holdover.study.front import pareto_front
-from holdover.study.metrics import PSNR_CAP
+from holdover.study.targets import Quality
 from holdover.study.trial import Trial
+
+TrialOf = Callable[[VelocitySkip], Trial]
+_MARGINS = (0, 4, 8)  # dB above a target. A few calibration calls miss the tail, and being sure takes room to spare
 
 
 def threshold_range(cosines: Sequence[float]) -> tuple[float, float]:
@@ -30,79 +34,44 @@ def threshold(log_gap: float) -> float:
     return round(1 - float(f"{10**log_gap:.2g}"), 10)
 
 
-def check_steps(steps: int) -> int:
-    if isinstance(steps, bool) or not hasattr(steps, "__index__") or steps < 1:
-        raise ValueError(f"steps must be a whole number from 1 up, got {steps!r}.")
-    return int(steps)
-
-
-class Target(NamedTuple):
-    psnr: float | None
-    steps: int | None
-
-    @classmethod
-    def checked(cls, psnr: float | None, steps: int | None) -> "Target":
-        if (psnr is None) == (steps is None):
-            raise ValueError("Give either psnr or steps.")
-        if psnr is not None and not 0 < psnr <= PSNR_CAP:
-            raise ValueError(f"psnr must be above 0 and at most {PSNR_CAP:g} dB, got {psnr!r}.")
-        return cls(psnr, None if steps is None else check_steps(steps))
-
-    def met(self, trial: Trial) -> bool:
-        if self.psnr is not None:
-            return trial.has_evidence and trial.psnr >= self.psnr
-        # A call that the plan declines costs the same whatever the setting, so it does not judge one.
-        served = [result for result in trial.results if not result.record.declined] or trial.results
-        return dataclasses.replace(trial, results=served).steps <= (self.steps or math.inf)
-
-    def best(self, trials: list[Trial]) -> Trial:
-        """Of the trials that meet the target, the best on the other axis. Failing any, the nearest."""
-        trials = [trial for trial in trials if trial.has_evidence] or trials
-        met = [trial for trial in trials if self.met(trial)]
-        cheapest = min(met or trials, key=lambda trial: (trial.denoiser_calls, -trial.psnr))
-        finest = max(met or trials, key=lambda trial: (trial.psnr, -trial.denoiser_calls))
-        if self.psnr is not None:
-            return cheapest if met else finest
-        return finest if met else cheapest
-
-    def shortfall(self, best: Trial) -> str:
-        if not best.has_evidence:
-            return "No setting could be measured on these test calls. Add calls like those that are fitted on."
-        wanted = f"a mean of {self.psnr:g} dB" if self.psnr else f"{self.steps} steps"
-        return f"No setting tried reached {wanted}. The nearest gives {best.psnr:.1f} dB from {best.steps:.3g} steps."
-
-
 def halved(steps: int) -> int:
     """Steps for the later chunks of a video. Their history settles the layout, so they often need about half."""
     return (steps + 1) // 2
 
 
-def cheapest_plan(trial_at: Callable[[int, int], Trial], target: float, total: int, chunked: bool) -> None:
-    """Search plans with the same steps in every chunk, then cheaper ones that spend more on the first."""
+def plan_walk(total: int, chunked: bool) -> Walk[tuple[int, int]]:
+    """Plans with the same steps in every chunk, then cheaper ones that spend more on the first."""
     most = max(1, total - 1)
-    guess = min(most, max(2, round(most / 6)))
-    even = _fewest_steps(lambda count: trial_at(count, count), target, most, guess)
-    cheaper = [count for count in range(2, most + 1) if count + halved(count) < 2 * even]
-    if chunked and cheaper:
-        _fewest_steps(lambda count: trial_at(count, halved(count)), target, cheaper[-1], cheaper[-1])
+    even = max(2, round(most / 6))  # each walk starts where the last one ended
+    uneven = most
+
+    def walk(gap: Gap[tuple[int, int]]) -> None:
+        nonlocal even, uneven
+        even = _fewest_steps(lambda count: gap((count, count)), most, even)
+        cheaper = [count for count in range(2, most + 1) if count + halved(count) < 2 * even]
+        if chunked and cheaper:
+            uneven = _fewest_steps(lambda count: gap((count, halved(count))), cheaper[-1], uneven)
+
+    return walk
 
 
-def _fewest_steps(trial_at: Callable[[int], Trial], target: float, most: int, count: int) -> int:
+def _fewest_steps(gap: Gap[int], most: int, count: int) -> int:
     """From `count`, try plans until one reaches the target and the plan a step shorter does not, or all fail."""
+    count = min(count, most)
     failing = 0
     passing = most + 1
-    scores = {}
+    gaps = {}
     while passing - failing > 1:
-        scores[count] = trial_at(count).psnr
-        if scores[count] >= target:
+        gaps[count] = gap(count)
+        if gaps[count] >= 0:
             passing = count
         else:
             failing = count
         # PSNR rises about linearly with the logarithm of the steps, by some 10 dB a doubling until we know better.
         slope = 10 / math.log(2)
-        if failing in scores and passing in scores:
-            slope = (scores[passing] - scores[failing]) / math.log(passing / failing)
-        reach = float(np.clip((target - scores[count]) / slope, -math.log(2), math.log(2)))
+        if failing in gaps and passing in gaps:
+            slope = (gaps[passing] - gaps[failing]) / math.log(passing / failing)
+        reach = float(np.clip(-gaps[count] / slope, -math.log(2), math.log(2)))
         count = min(passing - 1, max(failing + 1, math.ceil(count * math.exp(reach))))
     return passing
 
@@ -115,29 +84,53 @@ def _countdowns(total: int, steps: int | None) -> list[int]:
     return sorted({math.ceil(shortest * factor) for factor in (1, 1.5, 2.5)})
 
 
-def velocity_candidates(
-    trial_of: Callable[[VelocitySkip], Trial], cosines: Sequence[float], total: int, target: Target
-) -> Iterator[VelocitySkip]:
-    """Settings in the order to try them: DreamZero's, and those met in bisecting one threshold for a few countdowns.
+def _calibrate(
+    trial_of: TrialOf, cosines: Sequence[float], countdowns: list[int], tests: Sequence[Callable[[Trial], bool]]
+) -> dict[VelocitySkip, Trial]:
+    """DreamZero's setting, and those met in bisecting one threshold for where each of the `tests` turns true.
 
     `trial_of` scores on the calibration calls, so that the held-out calls play no part in this choice.
     """
-    psnr, steps = target
     ladder = [threshold(gap) for gap in np.linspace(*threshold_range(cosines), 15)]  # cautious first
     tried = {VelocitySkip(): trial_of(VelocitySkip())}
-    for countdown in _countdowns(total, steps):
 
-        def passed(level: float, countdown: int = countdown) -> bool:
-            policy = VelocitySkip(thresholds=(level,), countdowns=(countdown,))
-            trial = trial_of(policy)
-            tried[policy] = trial
-            return trial.steps <= steps if steps else trial.psnr < (psnr or 0)
+    def passes(test: Callable[[Trial], bool], policy: VelocitySkip) -> bool:
+        if policy not in tried:
+            tried[policy] = trial_of(policy)
+        return test(tried[policy])
 
-        bisect.bisect_left(ladder, True, key=passed)
-    if steps:
-        yield from sorted(tried, key=lambda policy: (max(tried[policy].steps, steps), -tried[policy].psnr))
-        return
-    # Of the settings that nothing cheaper beats, start a little below the target: held-out calls may score higher.
-    front = pareto_front(tried, cost=lambda policy: tried[policy].steps, quality=lambda policy: tried[policy].psnr)
-    floor = min((psnr or 0) - 3, tried[front[-1]].psnr)
-    yield from (policy for policy in front if tried[policy].psnr >= floor)
+    for countdown, test in itertools.product(countdowns, tests):
+        policies = [VelocitySkip(thresholds=(level,), countdowns=(countdown,)) for level in ladder]
+        bisect.bisect_left(policies, True, key=functools.partial(passes, test))
+    return tried
+
+
+def thresholds_within(trial_of: TrialOf, cosines: Sequence[float], total: int, steps: int) -> list[VelocitySkip]:
+    """Settings for a number of steps, in the order to try them."""
+    tried = _calibrate(trial_of, cosines, _countdowns(total, steps), [lambda trial: trial.steps <= steps])
+    return sorted(tried, key=lambda policy: (max(tried[policy].steps, steps), -tried[policy].psnr))
+
+
+def threshold_walk(trial_of: TrialOf, cosines: Sequence[float], total: int, target: Quality) -> Walk[VelocitySkip]:
+    """Along the settings that nothing cheaper beats on the calibration calls."""
+
+    def spare(trial: Trial) -> float:
+        return target.level(target.evidence(trial)) - target.decibels
+
+    def is_short(margin: float, trial: Trial) -> bool:
+        return spare(trial) < margin
+
+    tests = [functools.partial(is_short, margin) for margin in _MARGINS]
+    tried = _calibrate(trial_of, cosines, _countdowns(total, None), tests)
+    front = pareto_front(tried, cost=lambda policy: tried[policy].steps, quality=lambda policy: spare(tried[policy]))
+    # Start a little below the target: held-out calls may score higher.
+    at = min(len(front) - 1, sum(is_short(-3, tried[policy]) for policy in front))
+
+    def walk(gap: Gap[VelocitySkip]) -> None:
+        nonlocal at
+        while gap(front[at]) < 0 and at < len(front) - 1:
+            at += 1
+        while at and gap(front[at - 1]) >= 0:
+            at -= 1
+
+    return walk

@@ -24,7 +24,7 @@ def _placeholders(references: Iterable[Reference]) -> set[str]:
     sources = defaultdict(set)
     for reference in references:
         call = reference.call
-        for row, sample in enumerate(reference.record.samples if call.kwargs.get("latents") is None else ()):
+        for row, sample in enumerate(reference.record.samples if call.takes_seeds else ()):
             sources[sample.marks[0]].add((call.seed, row))
     return {picture for picture, noises in sources.items() if len(noises) > 1}
 
@@ -38,6 +38,9 @@ class Split:
         self._model = model
         self._placeholders = _placeholders([*fit, *test])
         self.remarks = self._remarks()
+
+    def with_added(self, added: Sequence[Reference]) -> "Split":
+        return Split(self.fit, [*self.test, *added], self._model)
 
     def _seen_by(self, references: Iterable[Reference]) -> set[str]:
         return self._placeholders | {mark for reference in references for mark in marks_of(reference.record.samples)}

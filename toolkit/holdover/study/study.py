@@ -16,7 +16,8 @@ from holdover.pipeline.private import Pipeline, Scheduler
 from holdover.settings import GIB, Bytes, explain
 from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import StepPolicy
-from holdover.study import progress, search
+from holdover.steps.velocity import VelocitySkip
+from holdover.study import progress, targets
 from holdover.study.calls import Call, CallSpec, parse_calls, split, step_count
 from holdover.study.fit.groups import Counts
 from holdover.study.ledger import Ledger
@@ -26,7 +27,7 @@ from holdover.study.records import TrajectoryRecord
 from holdover.study.references import Reference
 from holdover.study.scoring import Candidate
 from holdover.study.trial import Trial
-from holdover.study.tuning import SEARCHES, Tuning
+from holdover.study.tuning import QualityTuning, StepsTuning
 from holdover.study.workbench import Workbench, cost
 from holdover.study.workload import Workload, record
 
@@ -62,7 +63,8 @@ class Study:
 
     A call is a prompt, or a dict of pipeline arguments with an optional "seed". `fit` is the number or the indices
     of the calls that plans are fitted on (by default every third); trials are scored on the others. With a `folder`
-    the study resumes after a restart. `time_limit` is in seconds, for each method called.
+    the study resumes after a restart. `time_limit` is in seconds, for each method called. `max_seeds` is the
+    most seeds that a search for a quality may add to the test calls. Each costs an uncached call.
     """
 
     def __init__(
@@ -75,11 +77,13 @@ class Study:
         folder: PathLike | None = None,
         memory_limit: int | str = 2 * GIB,
         time_limit: float | None = None,
+        max_seeds: int = targets.MAX_SEEDS,
         progress: bool = True,
         distributed: bool = True,
     ) -> None:
         check_pipeline(pipe)
         self.time_limit = time_limit
+        self.max_seeds = targets.check_seeds(max_seeds)
         self._pipe = pipe
         self._shows_progress = progress
         self._calls, self._fitted = split(pipe, parse_calls(pipe, calls), fit)
@@ -219,7 +223,7 @@ class Study:
 
     def fewer_steps(self, steps: int, *, scheduler: Scheduler = None, timed: bool = True) -> Trial:
         """The baseline of simply asking for `steps` steps, with the pipeline's scheduler or another."""
-        return self._measure(Candidate(fewer_steps=search.check_steps(steps), scheduler=scheduler), timed)
+        return self._measure(Candidate(fewer_steps=targets.check_steps(steps), scheduler=scheduler), timed)
 
     def add_outputs(self, name: str, outputs: Sequence[object], seconds: float, *, kind: str | None = None) -> Trial:
         """Put another tool on the frontier: its images or videos for each of `test_calls`, and its seconds a call."""
@@ -233,10 +237,10 @@ class Study:
             return self._ledger.add(name, kind or name, by_call, seconds)
 
     def _counts(self, steps: int, later: int | None) -> Counts:
-        steps = search.check_steps(steps)
+        steps = targets.check_steps(steps)
         if later is None or not self.chunked:
             return Counts(steps, steps)
-        return Counts(steps, search.check_steps(later))
+        return Counts(steps, targets.check_steps(later))
 
     def has_plan(self, steps: int, later: int | None = None) -> bool:
         """Whether `fit` would have nothing to fit."""
@@ -250,7 +254,7 @@ class Study:
 
         A `draft` is instant and rougher.
         """
-        search.check_steps(steps)  # before the references are run
+        targets.check_steps(steps)  # before the references are run
         with self._working(self._limit(), skipping=True):
             counts = self._counts(steps, later)
             return self._bench.fitter.plan(self._bench.lineage.name, self._ledger.split, counts, draft)
@@ -259,26 +263,31 @@ class Study:
         self,
         *,
         psnr: float | None = None,
+        floor: float | None = None,
+        share: float | None = None,
         steps: int | None = None,
         policy: type[StepPolicy] = FittedPlan,
         config: Config | None = None,
         time_limit: float | None = None,
+        max_seeds: int | None = None,
     ) -> Trial:
-        """The cheapest setting with a mean of `psnr` dB, or the best within `steps` steps a trajectory, timed.
+        """The cheapest setting under which new requests have a mean of `psnr` dB, or a `share` of them (by default
+        0.9) reach `floor` dB; or the best within `steps` steps a trajectory. It is timed.
 
-        `policy` is `FittedPlan` or `VelocitySkip`, and `config` sets the other caches. If the target is out of reach
-        or of time, this warns and returns the best found, with `reached` false.
+        `policy` is `FittedPlan` or `VelocitySkip`, and `config` sets the other caches. While the samples are too few
+        to tell, this adds seeds to the test calls, up to `max_seeds`. If it cannot be sure even so, or the target is
+        out of reach or of time, it warns and returns the best found, with `reached` false.
         """
-        if policy not in SEARCHES:
+        if policy not in (FittedPlan, VelocitySkip):
             raise ValueError("policy must be FittedPlan or VelocitySkip. Try any other with sweep().")
-        target = search.Target.checked(psnr, steps)
-
-        def calibrate(tried: StepPolicy) -> Trial:
-            return self._ledger.score(_candidate(tried), self._ledger.split.calibration(), timed=False)
-
+        target = targets.checked_target(psnr, floor, share, steps)
+        max_seeds = targets.check_seeds(self.max_seeds if max_seeds is None else max_seeds)
+        base = config or Config()
         with self._working(self._limit(time_limit), skipping=True):
             self._ledger.split.unseen()  # raises before the fit if there will be nothing to score it on
-            return Tuning(self, target, config or Config(), calibrate).run(policy)
+            if isinstance(target, int):
+                return StepsTuning(self, self._bench, base, target).run(policy)
+            return QualityTuning(self, self._bench, base, target, max_seeds).run(policy)
 
     def workloads(self, config: Config | None = None, *, rounds: int = 2) -> dict[str, Workload]:
         """Record each exact cache's lookups over the study's calls, made `rounds` times, to replay under any budget."""

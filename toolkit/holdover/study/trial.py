@@ -1,7 +1,8 @@
 """One candidate's quality and speed."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -13,12 +14,18 @@ import numpy as np
 from holdover import markup
 from holdover.config import Config, Tuned
 from holdover.files import PathLike
+from holdover.steps.estimate import Estimator
 from holdover.study import advice, export
+from holdover.study.calls import Call
+from holdover.study.evidence import CONFIDENCE, Evidence, Interval
+from holdover.study.fit.estimator import fit_estimator
 from holdover.study.metrics import PSNR_CAP, Metric, psnr
+from holdover.study.samples import prompt_of
 from holdover.study.scoring import Candidate, Result
 
 FEWER_STEPS = "Fewer steps"
 _CHEAP = 2**24  # values in a trial's outputs, up to which every metric is shown without being asked for
+_HIGHEST = {"psnr": PSNR_CAP, "ssim": 1.0}
 
 
 class Sample(NamedTuple):
@@ -52,7 +59,10 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trial:
-    """Scores on samples that no fit saw. Unless `timed`, its times are estimates from the count of denoiser calls."""
+    """Scores on samples that no fit saw. Unless `timed`, its times are estimates from the count of denoiser calls.
+
+    Its costs are those of the study's test calls, so that they compare with other trials'. Added seeds count in scores.
+    """
 
     label: str
     kind: str
@@ -62,10 +72,18 @@ class Trial:
     metrics: dict[str, Metric]
     origin: Tuned
     reached: bool | None = None
-    """Whether the target of `tune` was met."""
+    """Whether `tune` met its target and, for a quality, is sure enough that new requests will."""
     remarks: tuple[str, ...] = ()
     outdated: bool = False
     """Whether it came from older code of the user's policy, which may now give another result."""
+    added_calls: tuple[Call, ...] = ()
+    """The test calls with the new seeds that a search added."""
+    floor: float | None = None
+    """The floor that `tune` was given."""
+
+    @property
+    def test_results(self) -> list[Result]:
+        return [result for result in self.results if not result.reference.call.added]
 
     @property
     def samples(self) -> list[Sample]:
@@ -79,11 +97,40 @@ class Trial:
             raise ValueError(f"There is no metric {metric!r}. This study has psnr, {', '.join(self.metrics)}.")
         return [result.score(metric, self.metrics[metric])[row] for result, row in self.samples]
 
+    @functools.cached_property
+    def _prompts(self) -> list[bytes]:
+        return [prompt_of(result.reference.call, row, len(result.record.errors)) for result, row in self.samples]
+
+    def _evidence(self, metric: str, counts: Callable[[Sample], bool]) -> Evidence:
+        """From the samples that count, or from all if none does."""
+        samples = self.samples
+        chosen = [at for at, sample in enumerate(samples) if counts(sample)] or list(range(len(samples)))
+        prompts = [self._prompts[at] for at in chosen]
+        return Evidence(np.array(self.scores(metric))[chosen], prompts)
+
+    def mean_evidence(self, metric: str = "psnr") -> Evidence:
+        """Samples at the cap of PSNR would lift a mean by an arbitrary amount, so they count only if all are there."""
+        return self._evidence(metric, lambda sample: sample.psnr < PSNR_CAP)
+
+    def share_evidence(self) -> Evidence:
+        """A call that the policy declined would reach any floor, and hide a miss among those that it serves."""
+        return self._evidence("psnr", lambda sample: not sample.result.record.declined)
+
     def mean(self, metric: str = "psnr") -> float:
-        """Samples at the cap of PSNR would lift it by an arbitrary amount, so they count only if all are there."""
-        scores = self.scores(metric)
-        below_cap = [score for score, sample in zip(scores, self.samples, strict=True) if sample.psnr < PSNR_CAP]
-        return fmean(below_cap or scores)
+        return self.mean_evidence(metric).mean()
+
+    def interval(self, metric: str = "psnr", confidence: float = CONFIDENCE) -> Interval:
+        """Where the mean of new requests lies. One sample cannot tell, and gives an unbounded interval."""
+        low, high = self.mean_evidence(metric).mean_interval(confidence)
+        return Interval(low, min(high, _HIGHEST.get(metric, math.inf)))
+
+    def share(self, floor: float) -> float:
+        """The share of samples with a PSNR of at least `floor` dB."""
+        return self.share_evidence().share(floor)
+
+    def share_interval(self, floor: float, confidence: float = CONFIDENCE) -> Interval:
+        """Where that share of new requests lies."""
+        return self.share_evidence().share_interval(floor, confidence)
 
     def higher_is_better(self, metric: str) -> bool:
         return metric == "psnr" or self.metrics[metric].higher_is_better
@@ -101,12 +148,12 @@ class Trial:
         return self.mean("ssim")
 
     def _mean(self, figure: str) -> float:
-        values = [getattr(result.record, figure) for result in self.results]
+        values = [getattr(result.record, figure) for result in self.test_results]
         return math.nan if None in values else fmean(values)
 
     def uncached(self, figure: str) -> float:
         """The references' mean of "seconds", "denoiser_seconds" or "denoiser_calls"."""
-        return fmean(getattr(result.reference.record, figure) for result in self.results)
+        return fmean(getattr(result.reference.record, figure) for result in self.test_results)
 
     def saving(self, figure: str) -> float:
         """The same, over this trial's."""
@@ -132,7 +179,7 @@ class Trial:
 
     @property
     def masks(self) -> list[str]:
-        return [mask for result in self.results for mask in result.masks]
+        return [mask for result in self.test_results for mask in result.masks]
 
     @property
     def steps(self) -> float:
@@ -144,13 +191,21 @@ class Trial:
         """Whether the scores say anything of the policy. Not if it never ran, or no picture depended on it."""
         if all(result.record.declined for result in self.results):
             return False
-        return self.worst() < PSNR_CAP or not any("S" in mask for mask in self.masks)
+        return self.worst() < PSNR_CAP or not any("S" in mask for result in self.results for mask in result.masks)
 
     @property
     def shown_metrics(self) -> list[str]:
         """Those that are known or cheap."""
         is_cheap = sum(result.reference.record.size for result in self.results) <= _CHEAP
-        return ["psnr", *(name for name in self.metrics if is_cheap or self.results[0].has_score(name))]
+        known = [name for name in self.metrics if is_cheap or all(each.has_score(name) for each in self.results)]
+        return ["psnr", *known]
+
+    @functools.cached_property
+    def estimator(self) -> Estimator | None:
+        """Of a call's PSNR from its own velocities, if these samples give one that can be trusted."""
+        known = [sample for sample in self.samples if sample.result.record.features and sample.psnr < PSNR_CAP]
+        features = [result.record.features[row] for result, row in known]
+        return fit_estimator(features, [sample.psnr for sample in known])
 
     @property
     def config(self) -> Config:
@@ -169,16 +224,34 @@ class Trial:
         """Write each sample and its reference losslessly: PNG for images, animated WebP for video."""
         return export.save_outputs(self, folder, fps, overwrite)
 
+    def _describe_scores(self, metric: str) -> str:
+        form, unit = (".1f", " dB") if metric == "psnr" else (".4g", "")
+        low, high = self.interval(metric)
+        interval = f" ({low:{form}} to {high:{form}})" if math.isfinite(low) else ""
+        return f"{self.mean(metric):{form}}{unit} mean{interval}, {self.worst(metric):{form}}{unit} worst"
+
+    def _describe_intervals(self) -> str:
+        if not math.isfinite(self.interval().low):
+            return "None, as one sample cannot tell how others vary"
+        prompts = self.mean_evidence().prompt_count
+        scope = f"new prompts like these {prompts}" if prompts > 1 else "new seeds only"
+        return f"{CONFIDENCE:.0%} confidence, for {scope}"
+
     def summary(self) -> Iterator[tuple[str, str]]:
         for name in self.shown_metrics:
-            form = "{:.1f} dB" if name == "psnr" else "{:.4g}"
-            title = name.upper() if name in ("psnr", "ssim") else name
-            yield title, f"{form.format(self.mean(name))} mean, {form.format(self.worst(name))} worst"
+            yield name.upper() if name in ("psnr", "ssim") else name, self._describe_scores(name)
+        if self.floor is not None:
+            low, high = self.share_interval(self.floor)
+            yield "Floor", f"{self.share(self.floor):.0%} reach {self.floor:g} dB ({low:.0%} to {high:.0%})"
         inner = f", {self.denoiser_speedup:.2f}x in the denoiser" if math.isfinite(self.denoiser_speedup) else ""
         yield "Speed-up", f"{self.speedup:.2f}x end to end{inner} ({'timed' if self.timed else 'estimate'})"
         if math.isfinite(self.denoiser_calls):
             yield "Denoiser", f"{self.denoiser_calls:.4g} of {self.uncached('denoiser_calls'):.4g} calls"
-        yield "Scored on", markup.count(len(self.samples), "unseen sample")
+        seeds = f", with {markup.count(len(self.added_calls), 'added seed')}" if self.added_calls else ""
+        yield "Scored on", markup.count(len(self.samples), "unseen sample") + seeds
+        yield "Intervals", self._describe_intervals()
+        if self.estimator is not None:
+            yield "Estimates", f"Each call's PSNR, with a rank correlation of {self.estimator.correlation:.2f}"
 
     def __repr__(self) -> str:
         return "\n".join([self.label, *(f"  {name}: {value}" for name, value in self.summary()), *self.notes])

@@ -1,68 +1,185 @@
 """`Study.tune`: searching for a target, then timing the winner."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import itertools
+from abc import ABC, abstractmethod
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
+from holdover import markup
 from holdover.config import Config
 from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import StepPolicy
-from holdover.steps.velocity import VelocitySkip
 from holdover.study import progress, search
-from holdover.study.search import Target
+from holdover.study.calls import Call, reseeded
+from holdover.study.confirm import Confirmation, Finding
+from holdover.study.scoring import Candidate
+from holdover.study.targets import Floor, Quality
 from holdover.study.trial import Trial
+from holdover.study.workbench import Workbench
 
 if TYPE_CHECKING:
     from holdover.study.study import Study
 
+_NO_EVIDENCE = "No setting could be measured on these test calls. Add calls like those that are fitted on."
 
-class Tuning:
-    """One search. `calibrate` scores a policy on the calls to fit on."""
 
-    def __init__(self, study: "Study", target: Target, base: Config, calibrate: Callable[[StepPolicy], Trial]) -> None:
+class Tuning(ABC):
+    """One search. `base` sets the other caches."""
+
+    def __init__(self, study: "Study", bench: Workbench, base: Config) -> None:
         self._study = study
-        self._target = target
+        assert bench.ledger is not None
+        self._bench = bench
+        self._ledger = bench.ledger
         self._base = base
-        self._calibrate = calibrate
         self._tried: list[Trial] = []
 
-    def _try(self, policy: StepPolicy, timed: bool = False) -> Trial:
-        self._tried.append(self._study.evaluate(self._base.replace(steps=policy), timed=timed))
-        return self._tried[-1]
+    @abstractmethod
+    def _search(self, policy: type[StepPolicy]) -> None: ...
 
-    def search_plans(self) -> None:
-        study = self._study
-        psnr, steps = self._target
-        if psnr is None:
-            self._try(study.fit(steps or 1), timed=True)
-        else:
-            search.cheapest_plan(lambda *counts: self._try(study.fit(*counts)), psnr, study.steps, study.chunked)
+    @abstractmethod
+    def _best(self) -> Trial:
+        """Of those tried, the best that meets the target. Failing any, the nearest."""
 
-    def search_thresholds(self) -> None:
-        study = self._study
-        for policy in search.velocity_candidates(self._calibrate, study.cosines, study.steps, self._target):
-            if self._target.met(self._try(policy)):
-                return
+    @abstractmethod
+    def _shortfall(self, best: Trial) -> str | None: ...
+
+    def _calibrate(self, policy: StepPolicy) -> Trial:
+        return self._ledger.score(Candidate(Config(steps=policy)), self._ledger.split.calibration(), timed=False)
+
+    def _measure(self, policy: StepPolicy, timed: bool = False, added: tuple[Call, ...] | None = None) -> Trial:
+        return self._ledger.measure(Candidate(self._base.replace(steps=policy, tuned=None)), timed, added)
 
     def run(self, policy: type[StepPolicy]) -> Trial:
-        target = self._target
         remarks = []
         try:
-            SEARCHES[policy](self)
-            best = self._study.evaluate(target.best(self._tried).config)
+            self._search(policy)
+            best = self._best()
+            assert best.candidate is not None
+            best = self._ledger.measure(best.candidate, timed=True, added=best.added_calls)
         except progress.OutOfTime:
             if not self._tried:
                 raise
-            best = target.best(self._tried)
+            best = self._best()
             remarks.append("The time limit ended the search, and this is the best found by then.")
-        if not target.met(best):
-            remarks.append(target.shortfall(best))
+        shortfall = self._shortfall(best)
+        if shortfall:
+            remarks.append(shortfall if best.has_evidence else _NO_EVIDENCE)
         if remarks:
             progress.current().warn(" ".join(remarks), progress.TargetMissed)
-        return dataclasses.replace(best, reached=target.met(best), remarks=(*remarks, *best.remarks))
+        return dataclasses.replace(best, reached=not shortfall, remarks=(*remarks, *best.remarks))
 
 
-SEARCHES: dict[type[StepPolicy], Callable[[Tuning], None]] = {
-    FittedPlan: Tuning.search_plans,
-    VelocitySkip: Tuning.search_thresholds,
-}
+class StepsTuning(Tuning):
+    def __init__(self, study: "Study", bench: Workbench, base: Config, steps: int) -> None:
+        super().__init__(study, bench, base)
+        self._steps = steps
+
+    def _fits(self, trial: Trial) -> bool:
+        # A call that the plan declines costs the same whatever the setting, so it does not judge one.
+        served = [result for result in trial.test_results if not result.record.declined] or trial.results
+        return dataclasses.replace(trial, results=served).steps <= self._steps
+
+    def _search(self, policy: type[StepPolicy]) -> None:
+        study = self._study
+        if policy is FittedPlan:
+            self._tried.append(self._measure(study.fit(self._steps), timed=True))
+            return
+        for setting in search.thresholds_within(self._calibrate, study.cosines, study.steps, self._steps):
+            self._tried.append(self._measure(setting))
+            if self._fits(self._tried[-1]):
+                return
+
+    def _best(self) -> Trial:
+        trials = [trial for trial in self._tried if trial.has_evidence] or self._tried
+        if fitting := list(filter(self._fits, trials)):
+            return max(fitting, key=lambda trial: (trial.psnr, -trial.denoiser_calls))
+        return min(trials, key=lambda trial: (trial.denoiser_calls, -trial.psnr))
+
+    def _shortfall(self, best: Trial) -> str | None:
+        return None if self._fits(best) else _nearest(f"{self._steps} steps", f"{best.psnr:.1f} dB", best)
+
+
+def _nearest(wanted: object, found: str, best: Trial) -> str:
+    return f"No setting tried reached {wanted}. The nearest gives {found} from {best.steps:.3g} steps."
+
+
+class QualityTuning(Tuning):
+    """Its settings are a plan's step counts, or thresholds. What a study knows already saves work, and nothing more,
+    so a search that is resumed takes the same path.
+    """
+
+    def __init__(self, study: "Study", bench: Workbench, base: Config, target: Quality, max_seeds: int) -> None:
+        super().__init__(study, bench, base)
+        self._target = target
+        calls = [each.reference.call for each in self._ledger.split.unseen()]
+        self._sources = [call for call in calls if call.takes_seeds]
+        self._most_seeds = max_seeds if self._sources else 0
+        self._added: tuple[Call, ...] = ()
+        self._latest: dict[object, Trial] = {}  # by setting
+        self._confirmation: Confirmation[Any] = Confirmation(target, self._score, len(calls), self._most_seeds)
+
+    def _say_cost(self, missing: int) -> None:
+        trials = [self._latest[setting] for setting in self._confirmation.findings]
+        a_seed = fmean(result.reference.seconds for result in trials[0].results) + sum(each.seconds for each in trials)
+        a_seed /= self._study.ranks.size
+        text = (
+            f"There are too few samples to tell what reaches {self._target}. "
+            f"Adding {markup.count(missing, 'seed')} takes about {markup.duration(missing * a_seed)}."
+        )
+        if left := self._most_seeds - len(self._added):
+            text += f" Up to {left} more may follow, in about {markup.duration(left * a_seed)}; max_seeds limits that."
+        progress.current().say(text)
+
+    def _add_seeds(self, count: int) -> None:
+        if not self._added:  # more of a call that is computed in full would tell nothing
+            served = {each.reference.call for each in self._best().results if not each.record.declined}
+            self._sources = [call for call in self._sources if call in served] or self._sources
+        self._added = tuple(itertools.islice(reseeded(self._sources), count))
+        if missing := self._bench.count_missing(self._added):
+            self._say_cost(missing)
+
+    def _score(self, setting: tuple[int, int] | StepPolicy, seeds: int) -> Finding:
+        if seeds > len(self._added):
+            self._add_seeds(seeds)
+        policy = setting if isinstance(setting, StepPolicy) else self._study.fit(*setting)
+        trial = self._measure(policy, added=self._added)
+        self._tried.append(trial)
+        self._latest[setting] = trial
+        return Finding(trial.denoiser_calls, self._target.evidence(trial) if trial.has_evidence else None, seeds)
+
+    def _search(self, policy: type[StepPolicy]) -> None:
+        study = self._study
+        if policy is FittedPlan:
+            self._confirmation.run(search.plan_walk(study.steps, study.chunked))
+        else:
+            self._confirmation.run(search.threshold_walk(self._calibrate, study.cosines, study.steps, self._target))
+
+    def _best(self) -> Trial:
+        return self._latest[self._confirmation.best()]
+
+    def _remedy(self, best: Trial) -> str:
+        if not self._sources:
+            return "The test calls fix their latents, so they take no seeds. Add more calls."
+        if len(best.added_calls) < self._most_seeds:
+            return "Give it more time, or add prompts."
+        return f"Add prompts, or raise max_seeds from {self._most_seeds}."
+
+    def _shortfall(self, best: Trial) -> str | None:
+        if not best.has_evidence:
+            return _NO_EVIDENCE
+        target = self._target
+        evidence = target.evidence(best)
+        if target.is_sure(evidence):
+            return None
+        if not target.is_likely(evidence):
+            return _nearest(target, target.describe(evidence), best)
+        return (
+            f"The study cannot be sure of {target}. This setting gives {target.describe(evidence)} "
+            f"on only {evidence}. {self._remedy(best)}"
+        )
+
+    def run(self, policy: type[StepPolicy]) -> Trial:
+        floor = self._target.decibels if isinstance(self._target, Floor) else None
+        return dataclasses.replace(super().run(policy), floor=floor)

@@ -33,7 +33,8 @@ def cost(first: Reference, calls: int) -> str:
     return (
         f"An uncached call takes {markup.duration(first.seconds)}, so {calls} references take about "
         f"{markup.duration(first.seconds * calls)}. Fitting and scoring a plan with a quarter of the steps takes "
-        f"about {markup.duration(quarter * calls)}; a search for a PSNR tries about four."
+        f"about {markup.duration(quarter * calls)}; "
+        "a search for a quality tries about four, and may add seeds."
     )
 
 
@@ -58,6 +59,7 @@ class Workbench:
         # The ranks of a tensor- or context-parallel denoiser must all make the same calls.
         self.ranks = Ranks(distributed and not parallel_groups(denoisers(pipe).values()))
         dealer = Dealer(self.ranks, self._calls)
+        self._dealer = dealer
         self._references = References(self._runner, self._folder, dealer)
         self._scorer = Scorer(self._runner, self._folder, self._references, dealer, metrics)
         self.lineage = Lineage(self._runner, self._folder, self._references, dealer, self._calls)
@@ -92,6 +94,12 @@ class Workbench:
                         "A callback or hook that changes it must change it back by the end of the call."
                     ) from None
 
+    def count_missing(self, calls: Sequence[Call]) -> int:
+        """The references of these calls that have yet to be run, on all ranks together."""
+        own = list(filter(self._dealer.owns, calls))
+        name = self.lineage.name
+        return sum(self.ranks.gather(lambda: sum(self._references.saved(name, call) is None for call in own)))
+
     def _get_references(self, skipping: bool) -> list[Reference]:
         name = self.lineage.name
         missing = [call for call in self._calls if self._references.saved(name, call) is None]
@@ -113,7 +121,9 @@ class Workbench:
         split = Split(references[: self._fit_count], references[self._fit_count :], model_basis(self._runner.survey()))
         origin = Tuned(**dict(split.basis(references)), model=model_name(pipe), hardware=hardware(self._runner.device))
         if self.ledger is None:
-            self.ledger = Ledger(self.lineage.name, split, origin, self._scorer, self._folder, self._metrics)
+            self.ledger = Ledger(
+                self.lineage.name, split, origin, self._references, self._scorer, self._folder, self._metrics
+            )
             self._is_restored = False
             if split.remarks:
                 progress.current().warn(" ".join(split.remarks))

@@ -113,7 +113,8 @@ class Results:
         sample = self._shown_sample()
         if sample is None:
             return 0
-        return self._study.test_calls.index(sample.result.reference.call)
+        call = sample.result.reference.call
+        return self._study.test_calls.index(call.source or call)
 
     def preview(self, trial: Trial, name: str) -> None:
         """Show a trial of one call in place of the sample on display, and dim the figures that it outdates."""
@@ -167,7 +168,9 @@ class Results:
         if self.trial is None:
             return None
         for index, trial in enumerate(trials):
-            if trial.results is self.trial.results:  # `tune` returns a copy of the study's trial
+            # `tune` returns a copy of the study's trial, or the part of it that its search looked at.
+            is_same_setting = trial.candidate is not None and trial.candidate == self.trial.candidate
+            if is_same_setting or trial.results is self.trial.results:
                 return index
         return None
 

@@ -22,6 +22,8 @@ from holdover.ui.widgets import TunerClosed, WidgetGroup
 from holdover.ui.worker import Job, Worker
 
 _TABS = ("Steps", "Budgets", "Export")
+_SHARES = (0.8, 0.9, 0.95)
+_AIMS = [("on average", None), *((f"in {share:.0%} of requests", share) for share in _SHARES)]
 _STYLE = """<style>
 .holdover-tuner { color: var(--jp-ui-font-color1); }
 .holdover-tuner .widget-box { overflow: visible; }
@@ -41,6 +43,7 @@ _PARTS = (
     "budgets",
     "export",
     "target",
+    "aim",
     "find",
     "sweep",
     "tabs",
@@ -97,11 +100,12 @@ class Tuner(w.VBox):
             style=ROW_STYLE,
             layout={"width": "170px"},
         )
+        self.aim = widgets.make(w.Dropdown, options=_AIMS, tooltip="What is to reach that PSNR", layout=GROWING)
         self.find = widgets.make(
             w.Button, description="Find fastest", tooltip="Find the fastest setting at this quality", layout=GROWING
         )
         self.sweep = widgets.make(
-            w.Button, description="Sweep", tooltip="Try this policy across its range", layout={"width": "auto"}
+            w.Button, description="Sweep", tooltip="Try this policy across its range", layout=GROWING
         )
         self.tabs = widgets.make(w.Tab, [self._steps_tab(), self.budgets.view, self.export.view], titles=_TABS)
         stylesheet = widgets.make(w.HTML, _STYLE, layout={"display": "none"})
@@ -116,10 +120,11 @@ class Tuner(w.VBox):
 
     def _steps_tab(self) -> w.VBox:
         make = self._widgets.make
-        find_row = make(w.HBox, [self.target, self.find])
+        target_row = make(w.HBox, [self.target, self.aim])
+        buttons = make(w.HBox, [self.find, self.sweep])
         settings = make(
             w.VBox,
-            [self.policy, self.picker.problems, self.picker.sliders, find_row, self.sweep, self.results.summary],
+            [self.policy, self.picker.problems, self.picker.sliders, target_row, buttons, self.results.summary],
             layout={"flex": "1 1 320px", "max_width": "420px", "margin": "0 14px 0 0"},
         )
         top = make(w.HBox, [settings, self.results.pictures], layout={"flex_flow": "row wrap"})
@@ -285,7 +290,9 @@ class Tuner(w.VBox):
 
     def _find(self) -> None:
         kind = VelocitySkip if self.policy.value == "VelocitySkip" else FittedPlan
-        fastest = self.study.tune(psnr=self.target.value, policy=kind, config=self._base)
+        share = self.aim.value
+        target = {"psnr": self.target.value} if share is None else {"floor": self.target.value, "share": share}
+        fastest = self.study.tune(**target, policy=kind, config=self._base)
         self._settle(fastest, restore=True)
 
     def _record(self) -> None:
