@@ -123,7 +123,7 @@ def test_a_measurement_on_the_new_weights_vouches_for_an_old_plan(sd):
     assert trial.steps == 3 and told(*sd, trial.config)[0] == []
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_a_plan_for_another_model_is_computed_in_full(sd, version):
     config = study_of(*sd).tune(steps=3).config
     if version == 1:

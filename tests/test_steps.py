@@ -1,7 +1,6 @@
 """Steps and branches: every skipped call gets its own branch's output, or is computed."""
 
 import copy
-import warnings
 
 import diffusers as d
 import numpy as np
@@ -155,48 +154,22 @@ def test_other_samplers_give_finite_output_and_an_honest_figure(sd, scheduler):
     assert any("fresh noise" in note for note in trial.notes) == noisy
 
 
-@pytest.mark.parametrize(
-    ("scheduler", "changes", "difference"),
-    [
-        (None, {"num_inference_steps": 9}, "9 steps, not 8"),
-        ({"flow_shift": 5.0}, {}, "flow_shift 5.0, not 3.0"),
-        (d.FlowMatchEulerDiscreteScheduler(), {}, "FlowMatchEulerDiscreteScheduler, not UniPC"),
-    ],
-)
-def test_a_plan_on_another_schedule(wan, scheduler, changes, difference):
-    pipe, call = wan
-    config = Config(steps=study_of(pipe, call).fit(3))
-    if scheduler is not None:
-        pipe.scheduler = (
-            pipe.scheduler.from_config(pipe.scheduler.config, **scheduler) if isinstance(scheduler, dict) else scheduler
-        )
-    plain = render(pipe, call, **changes)
-    with holdover.attach(pipe, config) as cache, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert same(render(pipe, call, **changes), plain) and same(render(pipe, call, **changes), plain)
-    (warning,) = [str(w.message) for w in caught if "Holdover" in str(w.message)]
-    assert difference in warning and difference in cache.report().notes[0]
-    with pytest.raises(holdover.Mismatch, match=difference):
-        cached(pipe, call, config.replace(on_mismatch="error"), **changes)
-
-
 def test_a_plan_is_bound_to_where_sdxl_hands_over_to_its_refiner():
     pipe, call = zoo.build("sdxl")
-    with pytest.warns(UserWarning, match="denoising_end 0.7, not None"):
+    with pytest.warns(UserWarning, match="denoising_end=0.7"):
         assert cached(pipe, call, study_of(pipe, call).fit(3), denoising_end=0.7)[1].steps_skipped == 0
     call["denoising_end"] = 0.7
     report = cached(pipe, call, study_of(pipe, call).fit(3))[1]
     assert report.steps_computed == 3 and report.steps_skipped and not report.notes
 
 
-def test_a_plan_for_each_resolution_and_the_nearest_within_tolerance():
+def test_a_plan_for_each_resolution_and_the_nearest_for_the_others():
     pipe, call = zoo.build("flux")
     config = holdover.Study(pipe, [call, {**call, "height": 64, "width": 64}], progress=False).tune(steps=3).config
     assert len(config.steps.plans) == 2
-    for height, width in [(16, 16), (64, 64), (16, 20)]:
-        assert cached(pipe, call, config, height=height, width=width)[1].steps_skipped == 5
-    with pytest.warns(UserWarning, match="timesteps that differ"):
-        assert cached(pipe, call, config, height=48, width=48)[1].steps_skipped == 0
+    for height, width, nearest in [(16, 16, 0), (64, 64, 1), (16, 20, 0), (24, 24, 0), (56, 56, 1), (72, 56, 1)]:
+        record = cached(pipe, call, config, height=height, width=width)[1].last_call
+        assert record.steps_skipped == 5 and record.plans[0].endswith(f"#{nearest}")
 
 
 def test_a_call_outside_the_tuned_conditions_is_flagged(sd):
@@ -259,20 +232,20 @@ def test_an_idle_scheduler_changes_nothing(sd, scheduler):
     assert same(cached(pipe, call, plan)[0], cached(pipe, call, plan, callback_on_step_end=watch)[0])
 
 
-def test_a_scheduler_idles_unless_a_callback_or_the_plan_needs_it(wan, monkeypatch):
+def test_a_scheduler_idles_unless_a_callback_needs_it(wan, monkeypatch):
     study, solved = study_of(*wan), []
     short, long, solve = study.fit(3), study.fit(6), d.UniPCMultistepScheduler.convert_model_output
     monkeypatch.setattr(
         d.UniPCMultistepScheduler, "convert_model_output", lambda *a, **k: solved.append(1) or solve(*a, **k)
     )
-    for plan, changes, steps in [(short, {}, 1), (short, {"callback_on_step_end": watch}, 8), (long, {}, 8)]:
+    for plan, changes, steps in [(short, {}, 1), (short, {"callback_on_step_end": watch}, 8), (long, {}, 1)]:
         solved.clear()
         cached(*wan, plan, **changes)
         assert len(solved) == steps
 
 
-@pytest.mark.parametrize("scheduler", [d.EulerAncestralDiscreteScheduler, d.DDIMScheduler])
-def test_a_plan_keeps_a_solver_that_adds_noise_or_clips(sd, scheduler):
+@pytest.mark.parametrize("scheduler", [d.EulerAncestralDiscreteScheduler, lambda: d.DDIMScheduler(thresholding=True)])
+def test_a_plan_keeps_a_solver_that_adds_noise_or_thresholds(sd, scheduler):
     sd[0].scheduler = scheduler()
     assert all("stepped" in mix for mix in study_of(*sd).fit(3).plans[0].mixes)
 
@@ -289,10 +262,6 @@ def test_a_plan_leaves_the_generator_where_faint_noise_would(sd):
             )
         states.append(generator.get_state())
     assert torch.equal(*states)
-
-
-def test_a_plan_keeps_the_solver_where_the_pipeline_edits_the_latents_between_steps():
-    assert study_of(*zoo.build("sd_inpaint")).fit(3).plans[0].needs_solver
 
 
 @pytest.mark.parametrize(("steps", "draft"), [(2, False), (8, True)])

@@ -138,6 +138,16 @@ def test_find_the_fastest(tuner):
     assert tuner.wait(120).trial.psnr >= 30 and tuner.controls["FittedPlan"].steps.value == tuner.trial.steps
 
 
+def test_find_the_fastest_with_a_floor_and_look_at_an_added_seed(tuner):
+    tuner.policy.value, tuner.target.value, tuner.aim.value = "FittedPlan", 30, 0.8
+    tuner.find.click()
+    assert tuner.wait(120).trial.reached and "reach 30 dB" in tuner.results.summary.value
+    assert tuner.trial.added_calls and tuner.config.tuned.measured["floor"] == 30
+    tuner.results.sample.index = len(tuner.trial.samples) - 1
+    tuner.controls["FittedPlan"].steps.value = 7
+    assert tuner.wait(120).trial.steps == 7
+
+
 def test_samples_frames_and_metrics(tuner):
     results = tuner.results
     results.worst.click()
@@ -178,6 +188,20 @@ def test_export_asks_before_replacing_and_loads_back(tuner, tmp_path):
     export.load.click()
     with pytest.raises(ValueError, match="cut off"):
         tuner.wait(120)
+
+
+def test_a_plan_is_exported_as_python(tuner, tmp_path):
+    export = tuner.export
+    export.path.value = str(tmp_path / "fast.json")
+    assert "runs a FittedPlan or a FixedMask" in export.details.value
+    tuner.policy.value = "FittedPlan"
+    tuner.wait(120)
+    (tmp_path / "fast.py").write_text("precious")
+    export.save_script.click()
+    assert (tmp_path / "fast.py").read_text() == "precious" and "fast.py exists" in export.message.value
+    export.replace.click()
+    assert "def apply(" in (tmp_path / "fast.py").read_text(encoding="utf-8") and not (tmp_path / "fast.json").exists()
+    assert "fast.apply(pipe)" in export.details.value
 
 
 def test_the_frontier_joins_the_trials_that_no_faster_one_beats(wan):

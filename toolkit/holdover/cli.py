@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from holdover.config import Config
 from holdover.exact.keys import digest
 from holdover.files import write_text
 from holdover.pipeline.ranks import is_distributed, is_under_torchrun
@@ -63,6 +64,11 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     tune.add_argument("--offload", action="store_true", help="keep only the running component on the GPU")
     tune.add_argument("--force", action="store_true", help="replace OUT even if this job did not write it")
+    export = commands.add_parser("export", help="write a plan or mask as a Python file that runs without Holdover")
+    export.set_defaults(run=_export)
+    export.add_argument("config", type=Path, metavar="CONFIG", help="such as tuned.json")
+    export.add_argument("out", type=Path, metavar="OUT", help="such as my_plan.py")
+    export.add_argument("--force", action="store_true", help="replace OUT if it exists")
     notebooks = commands.add_parser("notebooks", help="copy the notebooks into a folder")
     notebooks.set_defaults(run=_notebooks)
     notebooks.add_argument("folder", type=Path, nargs="?", default=Path("holdover-notebooks"))
@@ -95,6 +101,8 @@ def _claim(job: "Job", out: Path, folder: Path, force: bool) -> "Job":
 
     if out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out {out} must be a file in a folder that exists.")
+    if out.suffix == ".py":
+        raise ValueError("--out is a JSON config. Make a Python file from it afterwards, with `holdover export`.")
     if folder == out:
         raise ValueError("--out and --study must differ.")
     if force:
@@ -145,6 +153,15 @@ def _unreached(is_leader: bool) -> int:
         return UNREACHED
     if is_leader:
         print("holdover: the target was not reached. The best config found was saved.", file=sys.stderr)
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    config = Config.load(args.config)
+    if args.out.expanduser().is_file() and not args.force:
+        raise FileExistsError(f"{args.out} exists. Choose another name, or pass --force.")
+    config.to_diffusers(args.out, overwrite=args.force)
+    print(f"Saved {config.steps} to {args.out}. Beside it: import {args.out.stem}; {args.out.stem}.apply(pipe)")
     return 0
 
 

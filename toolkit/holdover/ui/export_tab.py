@@ -1,5 +1,6 @@
 """Saving the config on display, and loading one back."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from html import escape
@@ -10,6 +11,7 @@ from traitlets import Bunch
 
 from holdover import markup
 from holdover.config import Config
+from holdover.standalone.script import check_exportable, module_name
 from holdover.ui.budgets_tab import TITLES, budgets_of
 from holdover.ui.widgets import WidgetGroup, set_visible
 
@@ -18,6 +20,10 @@ _SNIPPET = """import holdover
 with holdover.attach(pipe, holdover.Config.load({path!r})) as cache:
     output = pipe(...)
 cache.report()"""
+_ALONE = """import {name}
+
+{name}.apply(pipe)  # {name}.remove(pipe) undoes it
+output = pipe(...)"""
 
 
 def _code(text: str) -> str:
@@ -30,6 +36,16 @@ def _settings_table(config: Config) -> str:
     for name, budget in budgets_of(config).items():
         rows.append((TITLES[name], markup.size(budget)))
     return markup.table(rows)
+
+
+def _stand_alone(config: Config, path: Path) -> str:
+    try:
+        check_exportable(config.steps)
+        name = module_name(path)
+    except ValueError as refusal:
+        return markup.notes([str(refusal)], "info")
+    note = f"“Export as Python” writes {path.name}, which needs only torch and diffusers. It has no exact caches."
+    return _code(_ALONE.format(name=name)) + markup.notes([note], "info")
 
 
 def _server_options(config: Config) -> str:
@@ -51,25 +67,35 @@ class ExportTab:
         self._get_config = get_config
         self._set_config = set_config
         self._showing_errors = showing_errors
+        self._asked_for = Path()  # the file that the user was last asked about replacing
 
         self.path = widgets.make(
             w.Text, "tuned.json", description="File", style={"description_width": "initial"}, layout={"flex": "1"}
         )
         self.save = widgets.make(w.Button, description="Export", button_style="primary")
+        self.save_script = widgets.make(
+            w.Button, description="Export as Python", tooltip="One file that runs the plan without Holdover"
+        )
         self.load = widgets.make(w.Button, description="Load", tooltip="Put this file's settings on the sliders")
         self.message = widgets.make(w.HTML)
         self.replace = widgets.make(
             w.Button, description="Replace the file", button_style="warning", layout={"display": "none"}
         )
         self.details = widgets.make(w.HTML)
-        file_row = widgets.make(w.HBox, [self.path, self.save, self.load])
+        file_row = widgets.make(w.HBox, [self.path, self.save, self.save_script, self.load])
         message_row = widgets.make(w.HBox, [self.message, self.replace])
         self.view = widgets.make(w.VBox, [file_row, message_row, self.details])
 
-        self.save.on_click(lambda _: self._save(replace=False))
-        self.replace.on_click(lambda _: self._save(replace=True))
+        self.save.on_click(lambda _: self._save(Path(self.path.value)))
+        self.save_script.on_click(lambda _: self._save(self._script_path))
+        self.replace.on_click(lambda _: self._save(self._asked_for, replace=True))
         self.load.on_click(lambda _: self._load())
         self.path.observe(self._path_typed, "value")
+
+    @property
+    def _script_path(self) -> Path:
+        path = Path(self.path.value)
+        return path.parent / f"{path.stem}.py"
 
     def _path_typed(self, _: Bunch) -> None:
         self._clear_message()
@@ -82,20 +108,23 @@ class ExportTab:
     def _say(self, text: str) -> None:
         self.message.value = markup.notes([text], "success")
 
-    def _ask_to_replace(self) -> None:
-        self.message.value = markup.notes([f"{self.path.value} exists. Replace it, or type another name."], "warn")
+    def _ask_to_replace(self, path: Path) -> None:
+        self._asked_for = path
+        self.message.value = markup.notes([f"{path} exists. Replace it, or type another name."], "warn")
         set_visible(self.replace, True)
 
-    def _save(self, replace: bool) -> None:
+    def _save(self, path: Path, replace: bool = False) -> None:
         self._clear_message()
         with self._showing_errors():
             config = self._get_config()
-            path = Path(self.path.value).expanduser()
-            if path.is_file() and not replace:
-                self._ask_to_replace()
+            if path.expanduser().is_file() and not replace:
+                self._ask_to_replace(path)
                 return
-            config.save(path)
-            self._say(f"Saved {config.steps or 'the exact caches'} to {self.path.value}.")
+            if path.suffix == ".py":
+                config.to_diffusers(path, overwrite=replace)
+            else:
+                config.save(path)
+            self._say(f"Saved {config.steps or 'the exact caches'} to {path}.")
 
     def _load(self) -> None:
         self._clear_message()
@@ -109,7 +138,10 @@ class ExportTab:
         except ValueError as not_ready:
             self.details.value = markup.notes([str(not_ready)], "info")
             return
-        table = _settings_table(config)
-        snippet = _code(_SNIPPET.format(path=self.path.value))
-        server = _server_options(config)
-        self.details.value = f"{table}<b>In Python</b>{snippet}<b>In vLLM-Omni</b>{server}"
+        sections = {
+            "In Python": _code(_SNIPPET.format(path=re.sub(r"\.py$", ".json", self.path.value))),
+            "Without Holdover": _stand_alone(config, self._script_path),
+            "In vLLM-Omni": _server_options(config),
+        }
+        headed = [f"<b>{title}</b>{section}" for title, section in sections.items()]
+        self.details.value = _settings_table(config) + "".join(headed)
