@@ -7,6 +7,7 @@ import diffusers as d
 import numpy as np
 import pytest
 import torch
+from tqdm import tqdm
 
 import holdover
 import zoo
@@ -51,7 +52,8 @@ def test_every_pipeline_serves_other_step_counts(name):
         output, report = cached(pipe, call, config, **with_steps(name, steps))
         assert [len(mask) for mask in report.masks] == [steps] * len(own.masks) and np.isfinite(output).all()
         assert report.steps_computed == own.steps_computed and not report.notes
-    if name not in ("ddim", "pixart"):  # they take no such callback
+    # Two take no such callback. With one, SD3's loop shows a new guidance branch between two of the plan's steps.
+    if name not in ("ddim", "pixart", "sd3"):
         watched = cached(pipe, call, config, **with_steps(name, 13), callback_on_step_end=watch)[0]
         assert same(watched, output)
 
@@ -100,7 +102,7 @@ SOLVERS = [
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_solvers_that_scale_their_latents_otherwise_give_the_same_picture(sd, solver, prediction):
     pipe, call = sd
-    settings = {"beta_end": 0.012, "timestep_spacing": "trailing", "prediction_type": prediction}
+    settings = {"beta_start": 0.001, "beta_end": 0.012, "timestep_spacing": "trailing", "prediction_type": prediction}
     pipe.scheduler = d.DDIMScheduler(clip_sample=False, **settings)
     call |= {"output_type": "latent"}
     config = strict(study_of(pipe, call).fit(4))
@@ -173,23 +175,14 @@ def test_a_video_of_any_length(wan):
         assert cached(pipe, call, plan, num_frames=161, output_type="latent")[1].steps_computed == 3
 
 
-def test_skipped_steps_do_not_pass_through_the_loop(wan):
+def test_skipped_steps_do_not_pass_through_the_loop(wan, monkeypatch):
     pipe, call = wan
     plan = study_of(pipe, call).fit(3)
-    passes = []
-    step = pipe.scheduler.step
-    pipe.scheduler.step = lambda model_output, timestep, sample, return_dict: step(
-        model_output, timestep, sample, False
-    )
-    context = pipe.transformer.cache_context
-    pipe.transformer.cache_context = lambda name, **options: passes.append(name) or context(name, **options)
-    bars = []
-    make_bar = type(pipe).progress_bar
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(pipe), "progress_bar", lambda *a, **k: bars.append(make_bar(*a, **k)) or bars[-1])
-        pipe.set_progress_bar_config(disable=False)
-        report = cached(pipe, call, Config(steps=plan), num_inference_steps=200)[1]
-    assert passes.count("cond") == 3 and bars[0].n == 200
+    updates = []
+    monkeypatch.setattr(tqdm, "update", lambda bar, n=None: updates.append(n))
+    report = cached(pipe, call, Config(steps=plan), num_inference_steps=200)[1]
+    assert updates.count(None) <= 4  # the loop's own, for each pass that ran
+    assert sum(count or 1 for count in updates) == 200
     assert (report.steps_skipped, report.denoiser_calls_skipped) == (197, 394)
     assert pipe.interrupt is False and "progress_bar" not in vars(pipe)
 

@@ -15,6 +15,8 @@ import zoo
 from conftest import EAGER, cached, render, same, study_of
 from holdover import Config, FixedMask, cli
 
+NEEDED_BY_DIFFUSERS = {"PIL", "diffusers", "numpy", "safetensors", "torch"}
+
 
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
@@ -58,7 +60,7 @@ def test_it_imports_only_what_diffusers_brings_and_defines_all_that_it_uses(sd, 
     tree = ast.parse(inspect.getsource(exported))
     imported = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     imported |= {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= {"numpy", "torch", "diffusers"}
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= NEEDED_BY_DIFFUSERS
     check = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821,F811", exported.__file__]
     assert subprocess.run(check, check=False).returncode == 0
 

@@ -134,12 +134,11 @@ class Engine:
         hooks.around_callbacks(call, around_callback)
         error = None
         try:
-            return hooks.call_pipeline(forward, call)
+            return stepper.follow(forward)
         except BaseException as raised:
             error = type(raised).__name__
             raise
         finally:
-            stepper.end_trajectory()
             guard.note(*stepper.notes)
             is_measured = not (guard.notes or error) and len(trails) == len(stepper.masks)
             self.trails = trails if is_measured else []

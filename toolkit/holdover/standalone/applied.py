@@ -34,9 +34,8 @@ class Applied(Handle):
             stepper = Stepper(CallFacts(Overview(self._pipe), call), hooks, guard.start)
             hooks.around_callbacks(call, stepper.around_callback)
             try:
-                return hooks.call_pipeline(forward, call)
+                return stepper.follow(forward)
             finally:
-                stepper.end_trajectory()
                 guard.note(*stepper.notes)
                 self.masks = stepper.masks
                 self.notes = [note.text for note in guard.notes]

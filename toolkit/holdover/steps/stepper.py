@@ -46,6 +46,7 @@ class Stepper:
         self.calls_made = 0
         self.calls_skipped = 0
         self._facts = facts
+        self._hooks = hooks
         self._scheduler = pipe.scheduler
         self._start = start
         self._vote = vote
@@ -92,7 +93,17 @@ class Stepper:
             raise RuntimeError(f"Steps cannot be skipped because {reason}. Use Config(steps=None).")
         self.give_up(reason)
 
-    def end_trajectory(self) -> None:
+    def follow(self, forward: Forward) -> Any:
+        """Make the pipeline call."""
+        try:
+            return self._hooks.call_pipeline(forward, self._facts.call)
+        except BaseException:
+            self._trajectory = None  # the error says why it ended early
+            raise
+        finally:
+            self._end_trajectory()
+
+    def _end_trajectory(self) -> None:
         if self._trajectory is not None:
             self.notes += [Note(Kind.DEVIATION, text) for text in self._trajectory.deviations()]
         if self._passes is not None:
@@ -112,7 +123,7 @@ class Stepper:
     def _follow_scheduler(self) -> None:
         timesteps = getattr(self._scheduler, "timesteps", None)
         if timesteps is not self._timesteps:
-            self.end_trajectory()
+            self._end_trajectory()
             self._timesteps = timesteps
 
     def _must_compute(self, run: Trajectory, branch: Branch, earlier: Branch | None) -> bool:
