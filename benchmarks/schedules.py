@@ -63,7 +63,7 @@ def cifar() -> None:
     own = pipe.scheduler
     requests: Requests = {f"{steps} steps": (own, {"num_inference_steps": steps}) for steps in (20, 40)}
     requests["Trailing spacing"] = (d.DDIMScheduler.from_config(own.config, timestep_spacing="trailing"), {})
-    fit, test = {"batch_size": 8, "seed": 0}, {"batch_size": 12, "seed": 1}
+    fit, test = {"batch_size": 8, "seed": 0}, {"batch_size": 8, "seed": 1}
     table(["CIFAR-10, tuned on 50 DDIM steps", *_HEADER], _on_requests(pipe, fit, test, requests))
 
 
@@ -104,7 +104,7 @@ class Edit(d.DiffusionPipeline):
 def _editor() -> tuple[Edit, list[dict[str, Any]]]:
     """The pipeline, with a call to fit on and one to score on. Their pictures are the model's own."""
     pipe, _ = holdover.load(CIFAR)
-    pictures = holdover.run(pipe, {"batch_size": 20, "seed": 7, "num_inference_steps": 10, "output_type": "np"})[0]
+    pictures = holdover.run(pipe, {"batch_size": 16, "seed": 7, "num_inference_steps": 10, "output_type": "np"})[0]
     images = torch.from_numpy(pictures).permute(0, 3, 1, 2) * 2 - 1
     scheduler = d.DDIMScheduler.from_config(pipe.scheduler.config, clip_sample=False)
     return Edit(pipe.unet, scheduler), [{"image": images[:8], "seed": 0}, {"image": images[8:], "seed": 1}]
@@ -127,26 +127,27 @@ def _score(study: holdover.Study, plan: holdover.FittedPlan) -> str:
     return f"{trial.psnr:.1f}" if trial.steps < study.steps else "full"
 
 
-def strengths() -> None:
-    pipe, (fit, test) = _editor()
+def strengths(steps: int = 4) -> None:
+    pipe, calls = _editor()
     half = torch.zeros(32, 32)
     half[:, 16:] = 1
 
     def rows(task: str, **extra: Tensor) -> Iterator[list[object]]:
+        fit, test = (call | extra | {"num_inference_steps": 30} for call in calls)
         studies = {
-            strength: holdover.Study(
-                pipe, [call | extra | {"strength": strength} for call in (fit, test)], fit=1, progress=False
-            )
+            strength: holdover.Study(pipe, [call | {"strength": strength} for call in (fit, test)], progress=False)
             for strength in (0.4, 0.5, 0.6, 0.7, 0.8)
         }
-        ends = [fit | extra | {"strength": strength} for strength in (0.4, 0.8)]
-        spanning = holdover.Study(pipe, [*ends, test | extra | {"strength": 0.1}], fit=[0, 1], progress=False)
-        for steps, (strength, study) in itertools.product((4, 6), studies.items()):
-            plans = [each.fit(steps) for each in (study, spanning, studies[0.6])]
-            fewer = study.fewer_steps(steps, timed=False)
-            yield [task, steps, strength, *(_score(study, plan) for plan in plans), f"{fewer.psnr:.1f}"]
+        ends = [fit | {"strength": strength} for strength in (0.4, 0.8)]
+        spanning = holdover.Study(pipe, [*ends, test | {"strength": 0.1}], fit=[0, 1], progress=False)
+        others = [spanning.fit(steps), studies[0.6].fit(steps)]
+        for strength, study in studies.items():
+            with study.working():
+                scores = [_score(study, plan) for plan in (study.fit(steps), *others)]
+                fewer = study.fewer_steps(steps, timed=False)
+            yield [task, strength, *scores, f"{fewer.psnr:.1f}"]
 
-    header = ["CIFAR-10", "Steps", "Strength", "Its own plan", "Tuned at 0.4 and 0.8", "Tuned at 0.6", "Fewer steps"]
+    header = ["CIFAR-10", "Strength", "Its own plan", "Tuned at 0.4 and 0.8", "Tuned at 0.6", "Fewer steps"]
     table(header, itertools.chain(rows("img2img"), rows("Inpainting", mask=half)))
 
 

@@ -152,10 +152,12 @@ def test_any_strength_in_the_tuned_range(name):
     call |= {"num_inference_steps": 20}
     ends = [{**call, "strength": strength} for strength in (0.4, 0.8)]
     config = strict(holdover.Study(pipe, ends, progress=False).fit(4))
+    assert [plan.steps for plan in config.steps.plans] == [8, 16, 14, 12, 10, 9]
+    assert str(config.steps) == "FittedPlan(4 of 8 to 16 steps)"
     for strength in (0.45, 0.6, 0.75):
         own = study_of(pipe, {**call, "strength": strength, "seed": 1}, 3)
         assert cached(pipe, call, config, strength=strength)[1].denoiser_calls == 4
-        assert own.evaluate(config).psnr > own.fewer_steps(4).psnr
+        assert own.evaluate(config).psnr > own.evaluate(own.fit(4)).psnr - 3
     with pytest.raises(holdover.Mismatch, match="another strength"):
         cached(pipe, call, config, strength=0.25 / 2, num_inference_steps=80)
 

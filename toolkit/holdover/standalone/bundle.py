@@ -151,6 +151,7 @@ class Bundle:
             names += [piece.name for piece in kept]
             if kept:
                 code = "".join(piece.source() for piece in kept).lstrip("\n")
+                code = re.sub(rf"\b{_QUALIFIER}\.(?=\w)", "", code)
                 sections.append(f"# ---- From {module.path}\n\n{code}")
         assert len(set(names)) == len(names), "two modules define one name"
-        return re.sub(rf"\b{_QUALIFIER}\.(?=\w)", "", "\n\n".join(sections))
+        return "\n\n".join(sections)

@@ -124,6 +124,11 @@ class PlannedTrajectory(Trajectory):
         if self.watch is not None:
             self.watch(own_latent, now["velocity"])
 
+    def forget(self) -> None:
+        """Go on as if the next computed step were the first."""
+        self._latents.clear()
+        self._past.clear()
+
     def next_latent(
         self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
     ) -> Tensor:
@@ -264,12 +269,12 @@ class FittedPlan(StepPolicy):
             run.plan.check_shape(request.shape)
         return run
 
-    def own_route(self, plan: Plan, request: Request | None) -> list[Stop]:
+    def own_route(self, plan: Plan, request: Request | None, offset: int = 0) -> list[Stop]:
         """A plan that does without the solver makes the clipped estimate of the picture itself."""
+        steps = [offset + step for step in plan.computed]
         if request is None or self.noise is None or not self.noise.clip or plan.needs_solver:
-            return [Stop(step) for step in plan.computed]
-        levels = request.solver.levels
-        return [Stop(step, clean=picture(self.noise, levels[step])) for step in plan.computed]
+            return list(map(Stop, steps))
+        return [Stop(step, clean=picture(self.noise, request.solver.levels[step])) for step in steps]
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -285,5 +290,8 @@ class FittedPlan(StepPolicy):
     def __str__(self) -> str:
         sizes = dict.fromkeys(f"{len(plan.computed)} of {plan.steps}" for plan in self.plans if not plan.later)
         first, later = self.counts
+        if len(sizes) > 3:
+            lengths = [plan.steps for plan in self.plans]
+            sizes = {f"{first} of {min(lengths)} to {max(lengths)}": None}
         then = f", then {later}" if later != first else ""
         return f"FittedPlan({', '.join(sizes)} steps{then})"

@@ -16,7 +16,7 @@ _LESS_FAINT = 6  # times what guidance added in the fit, which is the scale less
 _WEAKER = 2.5  # times below the lowest scale
 _SMALLER = 3  # times fewer values in a latent. The same noise hides more of a smaller picture
 _LARGER = 16
-_OTHER_START = 9.25  # times the noise level, beyond the range fitted
+_OTHER_START = 1.25  # times the noise level, beyond the range fitted
 
 
 def _numbers(values: Sequence[Condition]) -> list[float]:

@@ -4,6 +4,7 @@ from holdover.exact.keys import digest
 from holdover.steps.plan import FittedPlan, checksum_of
 from holdover.study.fit.groups import Counts, make_groups, noise_of
 from holdover.study.fit.jumps import draft_jumps, fit_jumps
+from holdover.study.fit.tails import tails_between
 from holdover.study.folder import Folder
 from holdover.study.ranks import Dealer
 from holdover.study.references import Reference
@@ -41,13 +42,16 @@ class Fitter:
         return self._with_noise(plan, split)
 
     def _with_noise(self, plan: FittedPlan, split: Split) -> FittedPlan | None:
-        """Earlier versions recorded no noise levels. None if the plan leans on a solver that it could do without."""
+        """Earlier versions recorded no noise levels. None if a new fit would serve more requests."""
         trajectories = [trajectory for reference in split.fit for trajectory in reference.trajectories]
         noises = [noise_of(self._runner.pipe.scheduler, trajectory) for trajectory in trajectories]
         skipping = [each for each in plan.plans if len(each.computed) < each.steps]
         if not (noises and all(noises) and skipping):
             return plan
-        return None if any(each.needs_solver for each in skipping) else plan.model_copy(update={"noise": noises[0]})
+        lacks_tails = len({each.schedule.timesteps[0] for each in skipping}) > 1
+        if lacks_tails or any(each.needs_solver for each in skipping):
+            return None
+        return plan.model_copy(update={"noise": noises[0]})
 
     def plan(self, lineage: str, split: Split, counts: Counts, draft: bool) -> FittedPlan:
         calibration = [each.reference for each in split.calibration()]
@@ -66,12 +70,16 @@ class Fitter:
         return plan.model_copy(update={"basis": split.basis(calibration), "checksum": checksum_of(plan.plans)})
 
     def _fit(self, calibration: list[Reference], counts: Counts, draft: bool) -> FittedPlan:
-        groups = make_groups(self._runner.pipe.scheduler, self._dealer, calibration, counts)
-        if draft:
-            draft_jumps(groups)
-        else:
-            fit_jumps(self._runner, self._dealer, calibration, groups, f"Fitting a {counts.first}-step plan")
-        plans = tuple(group.plan() for group in groups)
+        scheduler = self._runner.pipe.scheduler
+        groups = make_groups(scheduler, self._dealer, calibration, counts)
+        is_simple = all(len(reference.trajectories) == 1 for reference in calibration)
+        tails = list(tails_between(scheduler, groups, counts.first)) if is_simple else []
+        for together in [groups, *([tail] for tail in tails)]:  # a run can serve only one plan
+            if draft:
+                draft_jumps(together)
+            else:
+                fit_jumps(self._runner, self._dealer, calibration, together, f"Fitting a {counts.first}-step plan")
+        plans = tuple(group.plan() for group in [*groups, *tails])
         calls = [reference.call.key for reference in calibration]
         samples = [mark for reference in calibration for mark in marks_of(reference.record.samples)]
         noise = next((group.noise for group in groups if group.noise), None)

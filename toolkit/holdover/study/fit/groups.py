@@ -34,7 +34,14 @@ class Group:
     products: Tensor  # the Gram matrix of the recorded runs
     noise: Noise | None  # where the plan is to be a sampler of its own
     anchor: str  # the term that the fit corrects
+    forced: list[int]
     mixes: list[Mix] = field(default_factory=list)
+    source: "Group | None" = None  # whose recorded runs this is the tail of
+
+    @property
+    def offset(self) -> int:
+        """The steps of the recorded runs that come before this plan."""
+        return 0 if self.source is None else self.source.steps - self.steps
 
     @property
     def is_open(self) -> bool:
@@ -50,8 +57,8 @@ def _is_alike(ours: TrajectoryRecord | Group, theirs: TrajectoryRecord) -> bool:
     return (ours.later, ours.steps, ours.schedule) == (theirs.later, theirs.steps, theirs.schedule)
 
 
-def group_of(groups: list[Group], trajectory: TrajectoryRecord) -> int:
-    return next(at for at, group in enumerate(groups) if _is_alike(group, trajectory))
+def group_of(groups: list[Group], trajectory: TrajectoryRecord) -> int | None:
+    return next((at for at, group in enumerate(groups) if _is_alike(group.source or group, trajectory)), None)
 
 
 def noise_of(scheduler: Scheduler, trajectory: TrajectoryRecord) -> Noise | None:
@@ -71,7 +78,7 @@ def _new_group(scheduler: Scheduler, members: list[TrajectoryRecord], products: 
     noises = [noise_of(scheduler, member) for member in members]
     noise = noises[0] if all(noises) and len(computed) < first.steps else None
     anchor = "stepped" if noise is None else "latent0"
-    group = Group(first.schedule, first.later, first.steps, computed, products, noise, anchor)
+    group = Group(first.schedule, first.later, first.steps, computed, products, noise, anchor, forced)
     if len(computed) == group.steps:
         group.mixes = list(group.plan().mixes)
     return group

@@ -14,6 +14,7 @@ from torch import Tensor
 from holdover.steps.plan import FittedPlan, PlannedTrajectory
 from holdover.steps.policy import Trajectory
 from holdover.steps.request import Request
+from holdover.steps.route import Stop
 from holdover.steps.terms import term, term_names
 from holdover.study import progress
 from holdover.study.fit.groups import Group, group_of
@@ -41,7 +42,9 @@ class _Probe(PlannedTrajectory):
     ) -> None:
         plan = group.plan()
         policy = FittedPlan(noise=group.noise, plans=(plan,))
-        super().__init__(policy, plan, policy.own_route(plan, request), plan.steps)
+        route = policy.own_route(plan, request, group.offset)
+        super().__init__(policy, plan, [Stop(0), *route] if group.offset else route, group.offset + plan.steps)
+        self._lead_in = int(group.offset > 0)  # a jump that lands on the recorded latent where a tail starts
         self.needs_conditional = True
         self._wanted = len(group.mixes)
         self._is_done = not group.is_open
@@ -69,6 +72,10 @@ class _Probe(PlannedTrajectory):
         return self.needs_solver or name != "stepped"
 
     def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
+        index -= self._lead_in
+        if index < 0:
+            self.forget()
+            return self._recorded(self.step).to(terms["stepped"], copy=True)
         if index < self._wanted:
             return super().jump(index, terms)
         self._is_done = True
@@ -80,7 +87,7 @@ class _Probe(PlannedTrajectory):
 
 
 def _probe(runner: Runner, reference: Reference, groups: list[Group]) -> list[Finding]:
-    places = [group_of(groups, trajectory) for trajectory in reference.trajectories]
+    places = [place for each in reference.trajectories if (place := group_of(groups, each)) is not None]
     open_indices = [index for index, place in enumerate(places) if groups[place].is_open]
     indices = itertools.count()
     findings: list[Finding] = []
