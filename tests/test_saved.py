@@ -1,6 +1,7 @@
-"""Files that format version 1 saved open whole."""
+"""Files of older format versions open whole."""
 
 import errno
+import functools
 import json
 import shutil
 import subprocess
@@ -18,60 +19,81 @@ from saved import make
 from test_folders import zero_data
 
 TESTS = Path(__file__).parent
-KEPT = TESTS / "saved/v1"
-COMMIT = "06e1eb9"
+SAVED = TESTS / "saved"
+COMMITS = {"v1": "06e1eb9", "v2": "a2dd82e"}
 
 
-def made_on_such_a_machine():
-    facts = json.loads((KEPT / "facts.json").read_text())
+def made_on_such_a_machine(kept):
+    facts = json.loads((kept / "facts.json").read_text())
     alike = (facts["torch"], facts["cpu"]) == (torch.__version__, torch.backends.cpu.get_cpu_capability())
-    return alike and same(render(*make.pipeline()), load_file(KEPT / "outputs.safetensors")["uncached"].numpy())
+    return alike and same(render(*make.pipeline()), load_file(kept / "outputs.safetensors")["uncached"].numpy())
+
+
+def made_again(version, folder):
+    archive = ["git", "archive", "-o", folder / "old.tar", COMMITS[version]]
+    if not shutil.which("git") or subprocess.call(archive, cwd=TESTS.parent):
+        pytest.skip("the saved files come from another kind of machine, and there is no git history to make them from")
+    shutil.unpack_archive(folder / "old.tar", folder)
+    paths = [str(folder / "toolkit"), str(folder / "tests")]
+    code = f"import runpy, sys; sys.path[:0] = {paths!r}; runpy.run_path({make.__file__!r}, run_name='__main__')"
+    subprocess.run([sys.executable, "-c", code, folder / version], check=True)
+    return folder / version
 
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
     """Keys cover the machine and torch's version, so elsewhere the old code saves the files again."""
-    if made_on_such_a_machine():
-        return KEPT
-    folder = tmp_path_factory.mktemp("v1")
-    if not shutil.which("git") or subprocess.call(
-        ["git", "archive", "-o", folder / "old.tar", COMMIT], cwd=TESTS.parent
-    ):
-        pytest.skip("the saved files come from another kind of machine, and there is no git history to make them from")
-    shutil.unpack_archive(folder / "old.tar", folder)
-    paths = [str(folder / "toolkit"), str(folder / "tests")]
-    code = f"import runpy, sys; sys.path[:0] = {paths!r}; runpy.run_path({make.__file__!r}, run_name='__main__')"
-    subprocess.run([sys.executable, "-c", code, folder / "v1"], check=True)
-    return folder / "v1"
+
+    @functools.cache
+    def of(version):
+        kept = SAVED / version
+        return kept if made_on_such_a_machine(kept) else made_again(version, tmp_path_factory.mktemp(version))
+
+    return of
 
 
 @pytest.fixture
 def v1(originals, tmp_path):
-    return Path(shutil.copytree(originals, tmp_path / "v1"))
+    return Path(shutil.copytree(originals("v1"), tmp_path / "v1"))
 
 
-@pytest.mark.parametrize("path", [TESTS / "saved/config-v1.json", KEPT / "plan.json", KEPT / "one-frame.json"])
-def test_a_config_keeps_every_field(path):
-    assert json.loads(holdover.Config.load(path).to_json()) == json.loads(path.read_text())
+@pytest.fixture(params=COMMITS)
+def older(request, originals, tmp_path):
+    return Path(shutil.copytree(originals(request.param), tmp_path / request.param))
 
 
-def test_a_plan_gives_the_same_picture(v1):
-    output, report = cached(*make.pipeline(), holdover.Config.load(v1 / "plan.json"))
-    assert same(output, load_file(v1 / "outputs.safetensors")["planned"].numpy())
+@pytest.mark.parametrize("name", ["config-v1.json", "v1/plan.json", "v1/one-frame.json", "v2/plan.json"])
+def test_a_config_keeps_every_field(name):
+    assert json.loads(holdover.Config.load(SAVED / name).to_json()) == json.loads((SAVED / name).read_text())
+
+
+def test_a_plan_gives_the_same_picture_and_keeps_to_its_schedule(older):
+    config = holdover.Config.load(older / "plan.json")
+    output, report = cached(*make.pipeline(), config)
+    assert same(output, load_file(older / "outputs.safetensors")["planned"].numpy())
     assert report.steps_skipped == 5 and not report.notes
+    with pytest.raises(holdover.Mismatch, match="9 steps, not 8"):
+        cached(*make.pipeline(), config.replace(on_mismatch="error"), num_inference_steps=9)
 
 
-def test_a_study_keeps_its_references_plans_and_trials(v1):
+def test_a_study_keeps_its_references_plans_and_trials(older):
     pipe, call = make.pipeline()
     ran = count_calls(pipe.transformer)
-    study = make.study(pipe, call, v1 / "study").prepare()
-    assert {trial.label: trial.scores() for trial in study.trials} == json.loads((v1 / "facts.json").read_text())[
-        "trials"
-    ]
+    study = make.study(pipe, call, older / "study").prepare()
+    facts = json.loads((older / "facts.json").read_text())
+    assert {trial.label: trial.scores() for trial in study.trials} == facts["trials"]
     assert study.has_plan(3)
-    assert study.tune(steps=3).config.steps.plans == holdover.Config.load(v1 / "plan.json").steps.plans
+    config = study.tune(steps=3).config
+    assert config.steps.plans == holdover.Config.load(older / "plan.json").steps.plans
     assert all(0.5 < trial.ssim < 1 for trial in study.trials)
     assert len(ran) < 8  # less than one of its three references
+    assert cached(pipe, call, config, num_inference_steps=9)[1].steps_computed == 3
+
+
+def test_a_version_2_plan_is_exported_without_its_check_of_the_weights(tmp_path):
+    with pytest.warns(UserWarning, match="will not notice other weights"):
+        holdover.Config.load(SAVED / "v2/plan.json").to_diffusers(tmp_path / "older.py")
+    assert "weights=''" in (tmp_path / "older.py").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("damage", [zero_data, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")])

@@ -1,6 +1,7 @@
 """Saves one file of each kind with the installed release: `PYTHONPATH=tests python tests/saved/make.py FOLDER`.
 
-`v1` was made at commit 06e1eb9, and is never made again.
+`v1` was made at commit 06e1eb9 and `v2` at a2dd82e. Neither is ever made again. Of `v2`, the kinds of file that are
+still at that version are left out.
 """
 
 import json
