@@ -14,7 +14,7 @@ diffusers.logging.set_verbosity_error()
 transformers.logging.set_verbosity_error()
 torch.set_num_threads(1)  # the models are too small to gain from more
 
-EVERYTHING = holdover.Config(projections={"min_weight_bytes": 0})
+EVERYTHING = holdover.Config(cross_attention={"always": True}, projections={"min_weight_bytes": 0})
 EAGER = holdover.VelocitySkip(thresholds=(-1.0,), countdowns=(2,))  # RRSSRSSR
 
 

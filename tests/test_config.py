@@ -21,7 +21,7 @@ def changed(folder):
     return Config(
         steps=VelocitySkip(thresholds=(0.9, 0.1), countdowns=(3, 1), extrapolate=True, compute_last=1, batch="mean"),
         on_mismatch="error",
-        cross_attention={"budget": "3 MiB"},
+        cross_attention={"budget": "3 MiB", "always": True},
         projections={"budget": 12345, "min_weight_bytes": 0, "modules": ["*.time_proj"], "offload_weights": True},
         encoders={"budget": "1 MB"},
         prefix={"budget": 1, "host_budget": 2, "disk": str(folder), "disk_budget": 3, "block_size": 4, "timeout": 5},

@@ -13,8 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, as_watcher, cached, count_calls, render, same, uncached
-from holdover.exact import offload
+from holdover.exact import cache as exact_cache
+from holdover.exact import keys, offload
 
+TEXT_ONLY = EVERYTHING.replace(projections=False, encoders=False)
 ADAPTED = ["to_k", "to_v", "time_proj"]
 
 
@@ -42,7 +44,7 @@ def test_text_work_is_done_once_for_each_branch(name, fused):
     if fused:
         denoiser.fuse_qkv_projections()
     plain = render(pipe, call)
-    with holdover.attach(pipe, holdover.Config()) as cache:
+    with holdover.attach(pipe, TEXT_ONLY) as cache:
         assert same(render(pipe, call), plain)
         trace = cache.trace("cross_attention")
     assert {access.step for access in trace if not access.hits} == {0}
@@ -60,8 +62,53 @@ def test_repeated_text_flops_are_gone():
 
     once = flops(num_inference_steps=1, num_frames=5)
     assert flops() == 16 * once > 0
-    with holdover.attach(pipe):
+    with holdover.attach(pipe, TEXT_ONLY):
         assert (flops(), flops()) == (once, 0)
+
+
+@pytest.mark.parametrize("name", ["wan", "sana", "sd"])
+def test_after_the_first_step_a_hit_reads_and_copies_nothing(name, monkeypatch):
+    pipe, call = zoo.build(name)
+    used = []
+    for module, function in [(keys, "content"), (exact_cache, "clone")]:
+        original = getattr(module, function)
+        monkeypatch.setattr(module, function, lambda *args, original=original: used.append(1) or original(*args))
+    counts = []
+    for steps in (1, 8):
+        used.clear()
+        cached(pipe, call, TEXT_ONLY, num_inference_steps=steps)
+        counts.append(len(used))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("equal_weights", [False, True])
+def test_library_code_that_edits_a_lent_result_spoils_nothing(wan, mode, equal_weights):
+    pipe, call = wan
+    attention = pipe.transformer.blocks[0].attn2
+    attention.norm_k = torch.nn.SiLU(inplace=True)
+    if equal_weights:
+        attention.to_v.load_state_dict(attention.to_k.state_dict())
+    with mode(), holdover.attach(pipe, TEXT_ONLY) as cache:
+        assert all(same(render(pipe, call), uncached(pipe, call)) for _ in range(2))
+    assert cache.report().caches["cross_attention"].hits
+
+
+def test_it_steps_aside_where_the_check_would_cost_more_than_it_saves():
+    pipe, calls = holdover.demo()
+    call = {**calls[0], "num_frames": 4, "num_inference_steps": 36}
+
+    def reasons(config, **changes):
+        report = cached(pipe, call, config, **changes)[1].caches["cross_attention"]
+        assert bool(report.hits) != bool(report.reasons)
+        return " ".join(report.reasons)
+
+    assert not reasons(holdover.Config())
+    assert "would take longer" in reasons(holdover.Config(), num_inference_steps=4)
+    assert "would take longer" in reasons(holdover.Config(), callback_on_step_end=lambda *_: {})
+    assert "would take longer" in reasons(holdover.Config(steps=holdover.FixedMask.even(4, 36)))
+    assert not reasons(holdover.Config(), num_inference_steps=4, max_sequence_length=512, prompt=["a", "red"])
+    assert not reasons(TEXT_ONLY, num_inference_steps=4)
 
 
 def test_another_attention_backend(wan):
@@ -110,7 +157,7 @@ def test_a_change_of_weights_between_calls(wan, change, offloading):
     pipe, call = wan
     add_lora(pipe)
     with holdover.attach(
-        pipe, holdover.Config(projections={"min_weight_bytes": 0, "offload_weights": offloading})
+        pipe, EVERYTHING.replace(projections={"min_weight_bytes": 0, "offload_weights": offloading})
     ) as cache:
         before = render(pipe, call)
         CHANGES[change](pipe)

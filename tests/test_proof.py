@@ -88,7 +88,7 @@ def test_a_tensor_that_is_neither_parameter_nor_buffer(wan):
     weight = linear.weight.detach().clone()
     del linear.weight
     linear.weight = weight
-    with holdover.attach(pipe) as cache:
+    with holdover.attach(pipe, EVERYTHING) as cache:
         before = render(pipe, call)
         weight.data.mul_(2)
         after = render(pipe, call)
@@ -306,7 +306,7 @@ def test_any_sequence_of_actions_gives_the_uncached_output(seed):
         if action == "attach":
             budget = rng.choice([2000, 2**20])
             projections = {"min_weight_bytes": 0, "offload_weights": rng.random() < 0.5}
-            config = holdover.Config(cross_attention={"budget": budget}, projections=projections)
+            config = holdover.Config(cross_attention={"budget": budget, "always": True}, projections=projections)
             caches.append(holdover.attach(pipe, config))
         elif action == "detach":
             rng.choice(caches).detach()

@@ -356,7 +356,7 @@ def test_instruments_that_change_nothing(instrument):
     trial = study.tune(steps=3)
     ran = count_calls(pipe.unet)
     assert trial.scores() == expected
-    assert study.tune(steps=3).results is trial.results
+    assert study.tune(steps=3).seconds == trial.seconds
     assert len(ran) == 3
 
 

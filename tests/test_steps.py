@@ -167,7 +167,7 @@ def test_a_plan_for_each_resolution_and_the_nearest_for_the_others():
     pipe, call = zoo.build("flux")
     config = holdover.Study(pipe, [call, {**call, "height": 64, "width": 64}], progress=False).tune(steps=3).config
     assert len(config.steps.plans) == 2
-    for height, width, nearest in [(16, 16, 0), (64, 64, 1), (16, 20, 0), (24, 24, 0), (56, 56, 1), (72, 56, 1)]:
+    for height, width, nearest in [(16, 16, 0), (64, 64, 1), (16, 20, 0), (24, 24, 0), (56, 56, 1), (64, 48, 1)]:
         record = cached(pipe, call, config, height=height, width=width)[1].last_call
         assert record.steps_skipped == 5 and record.plans[0].endswith(f"#{nearest}")
 

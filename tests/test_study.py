@@ -107,8 +107,9 @@ def test_later_chunks_may_take_fewer_steps():
     study = study_of(pipe, call)
     uneven = study.evaluate(study.fit(5, later=3))
     assert [mask.count("R") for mask in cached(pipe, call, uneven.config, num_frames=20)[1].masks] == [5, 3, 3, 3]
-    found = study.tune(psnr=uneven.psnr - 0.01)
-    assert found.reached and found.denoiser_calls <= uneven.denoiser_calls
+    with pytest.warns(UserWarning, match="cannot be sure"):
+        found = study.tune(psnr=uneven.psnr - 0.01, max_seeds=0)
+    assert found.denoiser_calls <= uneven.denoiser_calls
     assert found.denoiser_calls == min(t.denoiser_calls for t in study.trials if t.psnr >= uneven.psnr - 0.01)
 
 

@@ -160,6 +160,8 @@ def test_samples_frames_and_metrics(tuner):
 
 
 def test_budgets_reach_the_exported_config(tuner):
+    tuner.load(Config(steps=EAGER, cross_attention={"always": True}))
+    tuner.wait(120)
     tuner.tabs.selected_index = 1
     tuner.wait(120)
     budget = tuner.budgets.budgets["cross_attention"]

@@ -69,7 +69,8 @@ class Config(Settings):
         parts: list[object] = [self.tuned]
         if self.steps is not None and is_built_in(type(self.steps)):
             parts += [self.steps, getattr(self.steps, "basis", None)]
-        if any(isinstance(part, Basis) and part.weights and not is_version_2_digest(part.weights) for part in parts):
+        digests = [part.weights for part in parts if isinstance(part, Basis) and part.weights]
+        if not all(map(is_version_2_digest, digests)) or getattr(self.cross_attention, "always", False):
             return 3
         return max((since for part in parts for name, since in _SINCE.items() if getattr(part, name, None)), default=1)
 

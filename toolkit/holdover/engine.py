@@ -14,6 +14,7 @@ from holdover.exact.encoders import EncoderCache
 from holdover.exact.projections import ProjectionCache
 from holdover.notes import Kind, Note
 from holdover.pipeline import private
+from holdover.pipeline.demand import Demand
 from holdover.pipeline.hooks import Args, Forward, Hooks, Kwargs
 from holdover.pipeline.parts import check_pipeline, denoisers
 from holdover.pipeline.private import Pipeline
@@ -43,6 +44,11 @@ _NO_ROOM = "some results did not fit in the budget"
 def _digest_for(config: Config) -> Digest:
     basis = config.tuned or getattr(config.steps, "basis", None)
     return version_2_digest if isinstance(basis, Basis) and is_version_2_digest(basis.weights) else weights_digest
+
+
+def _demand(call: inspect.BoundArguments, policy: StepPolicy | None) -> Demand:
+    demand = Demand.of(call)
+    return demand if policy is None else demand._replace(steps=policy.most_computed(demand.steps))
 
 
 class Engine:
@@ -119,7 +125,7 @@ class Engine:
         if start is None and config.steps is not None:
             start = start_policy
         groups = parallel_groups(denoisers(pipe).values()) if self._group is None else [self._group]
-        scope = Scope(survey, hooks, lambda: stepper.steps, self._profile)
+        scope = Scope(survey, hooks, _demand(call, config.steps), lambda: stepper.steps, self._profile)
         for cache in self.caches.values():
             cache.begin(scope)
         facts = CallFacts(survey, call, _digest_for(config))

@@ -11,6 +11,7 @@ from holdover.exact.memo import Memo, Recalled
 from holdover.exact.store import Eviction, Store
 from holdover.exact.weights import Weights
 from holdover.pipeline import private
+from holdover.pipeline.demand import Demand
 from holdover.pipeline.hooks import Args, Forward, Handler, Hooks, Kwargs
 from holdover.pipeline.placement import is_offloaded_whole, offload_obstacle
 from holdover.pipeline.survey import Survey
@@ -40,10 +41,11 @@ class Access(NamedTuple):
 class Scope:
     """What the exact caches share during one pipeline call."""
 
-    def __init__(self, survey: Survey, hooks: Hooks, step: Callable[[], int], profile: bool) -> None:
+    def __init__(self, survey: Survey, hooks: Hooks, demand: Demand, step: Callable[[], int], profile: bool) -> None:
         self.pipe = survey.pipe
         self.survey = survey
         self.hooks = hooks
+        self.demand = demand
         self.step = step
         self.profile = profile  # wait for the device around each miss, so that its time is true
         self.known = KnownTensors()

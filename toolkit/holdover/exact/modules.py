@@ -41,6 +41,10 @@ def obstacle(survey: Survey, denoiser: nn.Module) -> str | None:
     return None
 
 
+def _only_tensor(args: Args, kwargs: Kwargs) -> Tensor | None:
+    return args[0] if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs else None
+
+
 class DenoiserHooks:
     """The hooks of one cache on one denoiser, for one pipeline call."""
 
@@ -91,8 +95,8 @@ class DenoiserHooks:
             self._keys = self._read_keys(inputs[0].device)
         self._weights.key(name)  # or it says why there is none
         read = self._scope.known.key
-        is_alone = len(args) == 1 and args[0] is inputs[0] and not kwargs
-        return chain(self._keys[name], read(inputs[0]) if is_alone else digest(args, kwargs, read=read))
+        alone = _only_tensor(args, kwargs)
+        return chain(self._keys[name], digest(args, kwargs, read=read) if alone is None else read(alone))
 
     def _run_module(self, name: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         cache = self._cache
@@ -113,6 +117,11 @@ class DenoiserHooks:
             self._weights.check_unchanged(name)
 
         found = cache.look_up(self._scope, name, key, work, inputs[0].device, check)
-        if found.repeatable and type(found.output) is Tensor and not name.endswith(CHAIN_ENDS):
-            self._scope.known.tag(found.output, key)
+        if found.repeatable and type(found.output) is Tensor:
+            self._note_result(name, key, _only_tensor(args, kwargs), found.output)
         return found.output
+
+    def _note_result(self, name: str, key: bytes, given: Tensor | None, output: Tensor) -> None:
+        """`given` is the module's input, if it has only one."""
+        if not name.endswith(CHAIN_ENDS):
+            self._scope.known.tag(output, key)

@@ -17,6 +17,7 @@ from holdover.pipeline.private import Pipeline, Scheduler
 
 _TABLES = {"timesteps": "timestep", "sigmas": "sigma", "sigmas_interpol": "sigma"}
 _PASSES_OVER = re.compile(r"for \w+, t in enumerate\(timesteps\):\s+if self\.interrupt:\s+continue\n")
+_AT_ONE_STEP = re.compile(r"\bi == (?!0\b|len\(timesteps\) - 1\b)")  # as where ChronoEdit drops frames
 
 
 class Timetable:
@@ -51,6 +52,8 @@ def _can_pass_over(kind: type) -> bool:
     try:
         source = inspect.getsource(sys.modules[kind.__call__.__module__])
     except OSError:
+        return False
+    if _AT_ONE_STEP.search(source):  # that pass must not be missed
         return False
     return 0 < len(_PASSES_OVER.findall(source)) == source.count("self.interrupt")
 

@@ -28,5 +28,8 @@ class FixedMask(StepPolicy):
         run.is_fixed = True
         return run
 
+    def most_computed(self, steps: int) -> int:
+        return self.mask.count("R")
+
     def computes(self, run: Trajectory) -> bool:
         return self.mask[run.step] == "R"

@@ -283,6 +283,9 @@ class FittedPlan(StepPolicy):
         later = [len(plan.computed) for plan in self.plans if plan.later]
         return max(first or later), max(later or first)
 
+    def most_computed(self, steps: int) -> int:
+        return self.counts[0]
+
     def computes(self, run: Trajectory) -> bool:
         assert isinstance(run, PlannedTrajectory)
         return not run.rewrites_latents or run.step in run.stops

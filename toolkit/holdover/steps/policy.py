@@ -178,6 +178,10 @@ class StepPolicy(Settings):
         """
         return Trajectory(self, steps)
 
+    def most_computed(self, steps: int) -> int:
+        """Of a trajectory's `steps`, as far as is known beforehand."""
+        return steps
+
     def why_nothing_is_skipped(self, cosines: list[float]) -> str | None:
         """For the report, given the cosines that the policy compared."""
         return None

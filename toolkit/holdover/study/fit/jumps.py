@@ -52,6 +52,8 @@ class _Probe(PlannedTrajectory):
         self._recorded = functools.partial(reference.latent, index)
         self._blank = reference.blank
         self._found = found
+        self._after_first_step: Tensor | None = None
+        self._left_alone: Tensor | None = None  # by the pipeline, which puts back the known part when it inpaints
 
     def computes(self) -> bool:
         is_needed = not self._is_done or self.step == 0 or self.step in self.forced
@@ -60,11 +62,23 @@ class _Probe(PlannedTrajectory):
     def next_latent(
         self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
     ) -> Tensor:
+        if self.step == 2 and self._after_first_step is not None:
+            self._left_alone = latent == self._after_first_step.to(latent)
         if not self._is_done:
             stepped = super().next_latent(latent, stepped, clean, conditional)
+        if self.step == 1:
+            self._after_first_step = stepped.clone()
         if self.step == self.steps:  # what follows, such as a video's next chunk, starts from the recorded result
             return self._recorded(self.step).to(stepped, copy=True)
         return stepped
+
+    def next_stop(self) -> Stop | None:
+        return None if self.step == 1 else super().next_stop()  # the second pass shows what the pipeline overwrites
+
+    def _counted(self, row: Tensor) -> Tensor:
+        if self._left_alone is not None and self._left_alone.any():
+            row = row * self._left_alone.to(row.device)
+        return without_blanks(row, self._blank)
 
     def _usable(self, name: str) -> bool:
         if name.startswith("clean"):
@@ -81,7 +95,7 @@ class _Probe(PlannedTrajectory):
         self._is_done = True
         error = self._recorded(self.step).float() - terms[self._anchor].cpu().float()
         names = list(filter(self._usable, term_names(terms)))
-        rows = [without_blanks(row, self._blank) for row in [*(term(name, terms) for name in names), error]]
+        rows = list(map(self._counted, [*(term(name, terms) for name in names), error]))
         self._found(names, torch.stack([gram(sample) for sample in zip(*rows, strict=True)]))
         return terms["stepped"]
 
