@@ -102,15 +102,21 @@ SOLVERS = [
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_solvers_that_scale_their_latents_otherwise_give_the_same_picture(sd, solver, prediction):
     pipe, call = sd
-    settings = {"beta_start": 0.001, "beta_end": 0.012, "timestep_spacing": "trailing", "prediction_type": prediction}
+    settings = {
+        "beta_start": 0.001,
+        "beta_end": 0.012,
+        "steps_offset": 1,
+        "timestep_spacing": "leading",
+        "prediction_type": prediction,
+    }
     pipe.scheduler = d.DDIMScheduler(clip_sample=False, **settings)
     call |= {"output_type": "latent"}
     config = strict(study_of(pipe, call).fit(4))
     tuned = cached(pipe, call, config)[0]
     pipe.scheduler = solver.from_config(pipe.scheduler.config, skip_prk_steps=True)
-    output, report = cached(pipe, call, config, num_inference_steps=10)
-    assert report.denoiser_calls == 4
-    assert np.linalg.norm(output - tuned) < 0.02 * np.linalg.norm(tuned)
+    output, report = cached(pipe, call, config, num_inference_steps=20)
+    assert report.denoiser_calls == 4 and pipe.scheduler.timesteps[0] > 940  # the plan's first is 876
+    assert np.linalg.norm(output - tuned) < 0.002 * np.linalg.norm(tuned)
 
 
 @pytest.mark.parametrize(
@@ -213,18 +219,25 @@ def test_an_error_leaves_the_scheduler_and_the_loop_as_they_were(wan):
     assert torch.equal(pipe.scheduler.timesteps, timesteps) and same(render(pipe, call), plain)
 
 
-def test_giving_way_to_a_callback_on_another_schedule_rejoins_that_schedule(sd):
+@pytest.mark.parametrize("at", [0, 5])
+def test_giving_way_to_a_callback_on_another_schedule_rejoins_that_schedule(sd, at):
     pipe, call = sd
     plan = study_of(pipe, call).fit(5)
     call |= {"num_inference_steps": 20, "output_type": "latent"}
-
-    def nudge(pipe, step, timestep, tensors):
-        return {"latents": tensors["latents"] + 0.01 * (step == 0)}
-
+    call["callback_on_step_end"] = lambda pipe, step, t, tensors: {"latents": tensors["latents"] + 0.01 * (step == at)}
+    plain = render(pipe, call)
     with pytest.warns(UserWarning, match="callback changed the latents"):
-        assert same(
-            cached(pipe, call, plan, callback_on_step_end=nudge)[0], render(pipe, call, callback_on_step_end=nudge)
-        )
+        output, report = cached(pipe, call, plan)
+    assert report.masks[0].endswith("R" * (19 - at)) and np.linalg.norm(output - plain) < 0.1 * np.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("changes", [{"eta": 0.5}, {"guidance_scale": 1.0}, {"height": 80, "width": 80}])
+def test_a_request_that_is_declined_on_another_schedule_is_untouched(sd, changes):
+    pipe, call = sd
+    plan = study_of(pipe, {**call, "guidance_scale": 2.0}).fit(3)
+    call |= {"num_inference_steps": 10, "guidance_scale": 2.0, **changes}
+    with pytest.warns(UserWarning, match="computed in full"):
+        assert same(cached(pipe, call, plan)[0], render(pipe, call))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -129,7 +129,8 @@ class Engine:
         for cache in self.caches.values():
             cache.begin(scope)
         facts = CallFacts(survey, call, _digest_for(config))
-        stepper = Stepper(facts, hooks, start, lambda wants, device: any_rank(wants, groups, device), observe)
+        opening = guard.opening if start is start_policy else None
+        stepper = Stepper(facts, hooks, start, lambda wants, device: any_rank(wants, groups, device), observe, opening)
         if is_distributed() and (reason := private.missing(private.Feature.RANKS)):
             stepper.give_up(reason)
 

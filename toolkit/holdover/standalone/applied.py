@@ -31,7 +31,7 @@ class Applied(Handle):
         call = bind(self._pipe, args, kwargs)
         guard = Guard(self._policy, self._tuned, self._strict, self._warned)
         with Hooks() as hooks:
-            stepper = Stepper(CallFacts(Overview(self._pipe), call), hooks, guard.start)
+            stepper = Stepper(CallFacts(Overview(self._pipe), call), hooks, guard.start, ask_opening=guard.opening)
             hooks.around_callbacks(call, stepper.around_callback)
             try:
                 return stepper.follow(forward)

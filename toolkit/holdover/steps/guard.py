@@ -1,6 +1,7 @@
 """Starting a policy on a request, or saying why it was not started or is unmeasured there."""
 
 import warnings
+from collections.abc import Callable
 
 from holdover.notes import Kind, Mismatch, Note, computed_in_full
 from holdover.pipeline.parts import model_name
@@ -63,6 +64,17 @@ class Guard:
         if self._strict:
             raise Mismatch(text)
         self.note(Note(Kind.OUTSIDE, text, topic=" ".join(differences)))
+
+    @property
+    def opening(self) -> Callable[[Request], float | None] | None:
+        return self._opening if self._policy is not None and self._policy.may_open else None
+
+    def _opening(self, request: Request) -> float | None:
+        assert self._policy is not None
+        try:
+            return self._policy.opening(request)
+        except Mismatch:
+            return None
 
     def start(self, request: Request) -> Trajectory | None:
         """None computes the trajectory in full."""

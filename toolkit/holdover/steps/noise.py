@@ -45,6 +45,10 @@ class Noise(Settings):
             return 1.0
         return 1 / math.hypot(level, 1 - level) if self.space == "preserving" else 1 / (1 - level)
 
+    def spread(self, level: float) -> float:
+        """Of the latent, over that of the model's input."""
+        return self.scale(level) * math.hypot(level, 1 - level)
+
     def _output(self, t: float) -> list[float]:
         if self.sigma_data:
             sigma = t / (1 - t)

@@ -20,12 +20,13 @@ from holdover.steps.request import Request
 from holdover.steps.route import Stop, combine, fitted_levels, other_route, picture
 from holdover.steps.schedule import TOLERANCE, Schedule
 from holdover.steps.terms import Mix, base_of, term
-from holdover.steps.trust import check_start, check_trusted
+from holdover.steps.trust import check_start, check_trusted, may_be_declined_later
 
 # No fit gives more. Version 1 could give far more to a guidance term that was only rounding error.
 _LARGEST_WEIGHT = 1e5
 _LARGEST_GUIDANCE_WEIGHT = 1e12
 _SAME_START = 0.02  # as a ratio of noise levels
+_BOTH_FROM_NOISE = 0.15  # the most that first timesteps differ by, between spacings and step counts
 
 
 class Plan(Settings):
@@ -249,7 +250,7 @@ class FittedPlan(StepPolicy):
             return start, plan.later != request.later, abs(levels.mean() - solver.levels.mean())
 
         plan, levels = min(candidates, key=distance)
-        route = other_route(noise, plan.schedule, levels, plan.computed, solver)
+        route = other_route(noise, plan.schedule, levels, plan.computed, solver, request.is_opened)
         return PlannedTrajectory(self, plan, route, steps)
 
     def start(self, steps: int, request: Request | None = None) -> PlannedTrajectory:
@@ -268,6 +269,19 @@ class FittedPlan(StepPolicy):
         if request is not None:
             run.plan.check_shape(request.shape)
         return run
+
+    @property
+    def may_open(self) -> bool:
+        """Flow schedules all start at pure noise. The others start a little short of it, each at its own level."""
+        return self.noise is not None and self.noise.space != "flow"
+
+    def opening(self, request: Request) -> float | None:
+        if self.was_fitted_on(request.schedule):
+            return None
+        if self.basis is None or may_be_declined_later(self.basis, request.basis):  # it must then be untouched
+            return None
+        own = self.start(len(request.schedule.timesteps), request).plan.schedule.timesteps[0]
+        return own if math.isclose(own, request.schedule.timesteps[0], rel_tol=_BOTH_FROM_NOISE) else None
 
     def own_route(self, plan: Plan, request: Request | None, offset: int = 0) -> list[Stop]:
         """A plan that does without the solver makes the clipped estimate of the picture itself."""

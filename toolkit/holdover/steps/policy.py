@@ -178,6 +178,14 @@ class StepPolicy(Settings):
         """
         return Trajectory(self, steps)
 
+    @property
+    def may_open(self) -> bool:
+        return False
+
+    def opening(self, request: Request) -> float | None:
+        """A timestep for the first step, in place of the request's. It is asked before the denoiser has run."""
+        return None
+
     def most_computed(self, steps: int) -> int:
         """Of a trajectory's `steps`, as far as is known beforehand."""
         return steps

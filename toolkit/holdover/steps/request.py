@@ -46,6 +46,7 @@ class Request:
     received: dict[str, Condition]  # by the denoiser, in the first step
     facts: CallFacts
     can_be_retimed: bool  # whether the loop would see other timesteps in the scheduler's table
+    is_opened: bool = False  # whether its first step was computed at the policy's `opening`
 
     @functools.cached_property
     def solver(self) -> Solver:

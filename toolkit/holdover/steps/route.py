@@ -65,15 +65,16 @@ def fitted_levels(noise: Noise, schedule: Schedule, solver: Solver) -> np.ndarra
 
 
 def other_route(
-    noise: Noise, schedule: Schedule, levels: np.ndarray, computed: tuple[int, ...], solver: Solver
+    noise: Noise, schedule: Schedule, levels: np.ndarray, computed: tuple[int, ...], solver: Solver, is_opened: bool
 ) -> list[Stop]:
     """The stops of a plan on another schedule.
 
     A request that starts at another level, as at another strength, has all levels stretched by one factor. The plan
-    runs unchanged on z and on u times that factor, which is exact wherever the path is straight.
+    runs unchanged on z and on u times that factor, which is exact wherever the path is straight. One that
+    `is_opened` has had its first noise taken to be at the plan's own level.
     """
     own = levels[list(computed)]
-    start = solver.levels[0]
+    start = own[0] if is_opened else solver.levels[0]
     first_jump = own[0] - (own[1] if len(own) > 1 else 0)
     stretch = 1.0 if abs(start - own[0]) <= _NEAR * first_jump else start / own[0]
     real = np.array([start, *(stretch * own[1:])])
@@ -81,6 +82,8 @@ def other_route(
     stops = []
     for step, level, fitted, timestep in zip(_nearest_steps(solver.levels, real), real, own, timesteps, strict=True):
         to_line = np.linalg.inv(solver.noise.frame(level))
+        if is_opened and not step:
+            to_line[:, 0] *= solver.noise.spread(level) / solver.noise.spread(solver.levels[0])
         to_plan = noise.frame(fitted) @ [[1, stretch * fitted - level], [0, stretch]] @ to_line
         expected = solver.levels[step]
         stop = Stop(

@@ -16,6 +16,7 @@ from holdover.pipeline.parts import can_idle, denoisers, idle, named_arguments, 
 from holdover.pipeline.values import clone
 from holdover.steps.basis import step_conditions
 from holdover.steps.branches import Branch, Branches, conditional_branch, count_streams
+from holdover.steps.opening import Ask, Opening
 from holdover.steps.policy import Trajectory
 from holdover.steps.request import CallFacts, Request
 from holdover.steps.schedule import Schedule, position
@@ -36,6 +37,7 @@ class Stepper:
         start: Start | None,
         vote: Vote | None = None,
         observe: Observer | None = None,
+        ask_opening: Ask | None = None,
     ) -> None:
         pipe = facts.survey.pipe
         self.masks: list[str] = []
@@ -59,6 +61,8 @@ class Stepper:
         self._timetable: Timetable | None = None
         self._branches = Branches(by_content=start is not None and facts.survey.has_own_loop)
         self._schedules: list[Schedule] = []
+        self._new_opening = functools.partial(Opening, facts, ask_opening, self._schedules)
+        self._opening = self._new_opening()
         self._timesteps: object = None
         self._trajectory: Trajectory | None = None
         self._has_begun = False  # whether the scheduler has stepped on these timesteps
@@ -112,6 +116,7 @@ class Stepper:
         self._timetable = None
         self._trajectory = None
         self._has_begun = False
+        self._opening = self._new_opening()
         self._first_calls = []
         self._lead = None
         self._branches.clear()
@@ -140,6 +145,8 @@ class Stepper:
         if self._start is None or (run is None and self._has_begun):
             self.calls_made += counted
             return forward(*args, **kwargs)
+        if not self._has_begun:
+            args, kwargs = self._opening.arguments(args, kwargs)
         branch, earlier = self._branches.add(module, args, kwargs)
         if run is not None and not self._must_compute(run, branch, earlier):
             assert earlier is not None
@@ -182,7 +189,9 @@ class Stepper:
         self._shape = latent.shape
         if self._offset is not None:
             self._timetable = Timetable(self._scheduler, self._offset)
-        request = Request(schedule, later, tuple(latent.shape[1:]), received, self._facts, self._offset is not None)
+        can_be_retimed = self._offset is not None
+        is_opened = self._opening.timestep is not None
+        request = Request(schedule, later, tuple(latent.shape[1:]), received, self._facts, can_be_retimed, is_opened)
         self._trajectory = self._start(request)
         if self._trajectory is not None:
             self.cosines[-1] = self._trajectory.cosines

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from holdover.notes import Mismatch
-from holdover.steps.basis import BRANCHES, Basis, Condition
+from holdover.steps.basis import BRANCHES, SIZES, Basis, Condition
 
 _GUIDANCE = re.compile(r".*(guidance|cfg)_scale(_\d+)?")
 _STRONGER = 1.5  # times the scale. The path bends more under strong guidance, which no linear mix foresees
@@ -86,6 +86,14 @@ def check_start(fitted: list[float], asked: float) -> None:
 
 def serves_guidance(fitted: Basis, request: Basis) -> bool:
     return not any(_on_guidance(fitted, request))
+
+
+def may_be_declined_later(basis: Basis, request: Basis) -> bool:
+    """Before the first step. An unfamiliar argument may yet add a guidance branch, or noise."""
+    judged = {"weights", "shape", "dtype", *SIZES}
+    if min(_numbers(request.conditions.get("guidance_scale", ())), default=0) > 1:
+        judged.add("guidance_scale")
+    return bool(basis.differences(request, any_schedule=True).keys() - judged)
 
 
 def check_trusted(basis: Basis, request: Basis) -> None:

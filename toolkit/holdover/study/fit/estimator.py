@@ -10,7 +10,7 @@ from holdover.steps.estimate import Estimator
 
 FEWEST = 24  # samples
 _CORRELATION = 0.6
-_SURE = 0.8  # that new calls reach it
+_SURE = 0.9  # that new calls reach it
 _RIDGE = 3.0  # in samples
 
 
