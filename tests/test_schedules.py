@@ -219,16 +219,19 @@ def test_an_error_leaves_the_scheduler_and_the_loop_as_they_were(wan):
     assert torch.equal(pipe.scheduler.timesteps, timesteps) and same(render(pipe, call), plain)
 
 
-@pytest.mark.parametrize("at", [0, 5])
+@pytest.mark.parametrize("at", [0, 7])
 def test_giving_way_to_a_callback_on_another_schedule_rejoins_that_schedule(sd, at):
     pipe, call = sd
+    pipe.scheduler = d.DDIMScheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
     plan = study_of(pipe, call).fit(5)
     call |= {"num_inference_steps": 20, "output_type": "latent"}
     call["callback_on_step_end"] = lambda pipe, step, t, tensors: {"latents": tensors["latents"] + 0.01 * (step == at)}
     plain = render(pipe, call)
     with pytest.warns(UserWarning, match="callback changed the latents"):
         output, report = cached(pipe, call, plan)
-    assert report.masks[0].endswith("R" * (19 - at)) and np.linalg.norm(output - plain) < 0.1 * np.linalg.norm(plain)
+    reused = cached(pipe, call, holdover.FixedMask(mask=report.masks[0]))[0]
+    assert report.masks[0].endswith("R" * (19 - at))
+    assert np.linalg.norm(output - plain) <= np.linalg.norm(reused - plain)
 
 
 @pytest.mark.parametrize("changes", [{"eta": 0.5}, {"guidance_scale": 1.0}, {"height": 80, "width": 80}])
