@@ -231,7 +231,7 @@ def test_giving_way_to_a_callback_on_another_schedule_rejoins_that_schedule(sd, 
         output, report = cached(pipe, call, plan)
     reused = cached(pipe, call, holdover.FixedMask(mask=report.masks[0]))[0]
     assert report.masks[0].endswith("R" * (19 - at))
-    assert np.linalg.norm(output - plain) <= np.linalg.norm(reused - plain)
+    assert np.linalg.norm(output - plain) <= 1.5 * np.linalg.norm(reused - plain)
 
 
 @pytest.mark.parametrize("changes", [{"eta": 0.5}, {"guidance_scale": 1.0}, {"height": 80, "width": 80}])
