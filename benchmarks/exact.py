@@ -41,6 +41,20 @@ def repeated_work() -> None:
     print(f"Second request: {sum(access.hits for access in trace)} of {len(trace)} projections hit")
 
 
+def _deep_sana() -> tuple[Any, dict[str, Any]]:
+    """So narrow that Python is the limit, as it is for the real one on a fast GPU."""
+    pipe, call = architectures.build("Sana 600M", "cpu", torch.float32, narrow=True)
+    heads = {"num_attention_heads": 2, "attention_head_dim": 16, "num_cross_attention_heads": 2}
+    widths = {"cross_attention_head_dim": 16, "cross_attention_dim": 32, "caption_channels": 32}
+    pipe.transformer = type(pipe.transformer)(**heads, **widths, num_layers=28).eval()
+    for name in call:
+        if name.endswith("embeds"):
+            call[name] = call[name][:, :8, :32].contiguous()
+        elif name.endswith("mask"):
+            call[name] = call[name][:, :8]
+    return pipe, call
+
+
 def overhead() -> None:
     """Each cached call has a new prompt or fresh caches, so it pays for every weight check and first miss."""
     demo, calls = holdover.demo()
@@ -52,6 +66,9 @@ def overhead() -> None:
     for name in architectures.ARCHITECTURES:
         pipe, call = architectures.build(name, "cpu", torch.float32, narrow=True)
         cases[f"Narrow {name}, 8 steps"] = (pipe, {**call, "num_inference_steps": 8}, 5)
+    pipe, call = _deep_sana()
+    for steps in (4, 20, 50):
+        cases[f"Sana of 28 tiny blocks, {steps} steps"] = (pipe, {**call, "num_inference_steps": steps}, 400 // steps)
 
     def row(name: str, pipe: Any, call: dict[str, Any], rounds: int) -> list[str]:
         warm = copy.copy(pipe)

@@ -41,6 +41,7 @@ def shared_study(folder):
     study = study_of(pipe, call, 6).prepare()
     assert len(ran) == 3 * 16 + 2  # half of the references, and a warm-up
     study.tune(steps=4).config.save(folder / f"{dist.get_rank()}.json")
+    study.tune(floor=20, share=0.8, max_seeds=8).config.save(folder / f"floor-{dist.get_rank()}.json")
 
 
 def dying_rank(folder):

@@ -9,6 +9,7 @@ import holdover
 import zoo
 from conftest import EAGER, EVERYTHING, cached, count_calls, render, same, study_of
 from holdover.exact import checksums as reading
+from holdover.steps.estimate import Trail
 from test_prefix import check, encoding, prefix, prompts
 
 pytestmark = [
@@ -59,6 +60,25 @@ def test_a_plans_waits_do_not_grow_with_its_steps():
                 torch.cuda.set_sync_debug_mode("default")
         counts.append(sum("synchroniz" in str(warning.message) for warning in caught))
     assert counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("name", ["sd", "sdxl", "flux", "wan", "sd_inpaint"])
+def test_a_plan_on_another_schedule_gives_the_same_with_and_without_its_idle_passes(name):
+    pipe, call = on_gpu(name)
+    config = holdover.Config(steps=study_of(pipe, call).fit(3), on_mismatch="error")
+    output, report = cached(pipe, call, config, num_inference_steps=21)
+    watched = cached(pipe, call, config, num_inference_steps=21, callback_on_step_end=lambda *_: {})[0]
+    assert report.steps_computed == 3 and same(output, watched)
+
+
+def test_a_trail_is_kept_without_waiting():
+    trail, latent = Trail(), torch.randn(2, 4, 128, 128, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trail.add(latent, latent.sin())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trail.surprises().shape == (2, 1)
 
 
 def test_cuda_graphs_do_not_overwrite_a_reused_output():

@@ -29,9 +29,13 @@ def test_a_shared_study_equals_a_single_process(wan, tmp_path):
     codes, errors = two_ranks("shared_study", tmp_path)
     assert codes == [0, 0], errors
     first, second = (holdover.Config.load(tmp_path / f"{rank}.json") for rank in (0, 1))
-    alone = study_of(*wan, 6).tune(steps=4).config
+    study = study_of(*wan, 6)
+    alone = study.tune(steps=4).config
     assert first == second and first.steps == alone.steps
     assert first.tuned.measured["ssim_mean"] == alone.tuned.measured["ssim_mean"]
+    shared, sure = holdover.Config.load(tmp_path / "floor-1.json"), study.tune(floor=20, share=0.8, max_seeds=8)
+    assert sure.added_calls and shared.steps == sure.config.steps
+    assert shared.tuned.measured["psnr_mean"] == sure.config.tuned.measured["psnr_mean"]
 
 
 def test_when_a_rank_dies_the_other_stops_and_finished_work_is_kept(wan, tmp_path):

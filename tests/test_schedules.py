@@ -175,6 +175,15 @@ def test_inpainting_keeps_its_region_on_another_schedule():
     assert same(cached(pipe, call, plan)[0][..., :4], render(pipe, call)[..., :4])
 
 
+def test_a_fit_leaves_out_what_inpainting_overwrites(monkeypatch):
+    def score():
+        return study_of(*zoo.build("sd_inpaint"), 4).tune(steps=3).psnr
+
+    on_the_painted_part = score()
+    monkeypatch.setattr("holdover.study.fit.jumps._left_alone", lambda *_: None)
+    assert on_the_painted_part > score() + 3
+
+
 def test_a_video_of_any_length(wan):
     pipe, call = wan
     pipe.transformer = d.WanTransformer3DModel(**zoo.WAN, rope_max_seq_len=64).eval()

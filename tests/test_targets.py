@@ -5,6 +5,7 @@ import pytest
 
 import holdover
 from conftest import count_calls, study_of
+from holdover import cli
 from holdover.study.confirm import Confirmation, Finding, rounds
 from holdover.study.evidence import Evidence
 from holdover.study.search import plan_walk
@@ -104,6 +105,16 @@ def test_it_says_when_it_cannot_be_sure(ddim, max_seeds, remedy):
     with pytest.warns(UserWarning, match=f"cannot be sure of 10 dB in 90% of requests.*{remedy}"):
         trial = study_of(*ddim).tune(floor=10, max_seeds=max_seeds)
     assert trial.reached is False and trial.share(10) == 1 and len(trial.added_calls) == max_seeds
+
+
+def test_the_command_line_takes_a_floor(ddim, tmp_path, monkeypatch, capsys):
+    ddim[0].save_pretrained(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    command = ["tune", "model", "--set", "num_inference_steps=6", "--floor", "10", "--share", "0.9"]
+    assert cli.main([*command, "--max-seeds", "0"]) == cli.UNREACHED and "cannot be sure" in capsys.readouterr().out
+    assert cli.main(command) == 0 and "100% reach 10 dB" in capsys.readouterr().out
+    assert holdover.Config.load("tuned.json").tuned.measured["floor"] == 10
+    assert cli.main([*command, "--out", "my_plan.py"]) == 1 and "holdover export" in capsys.readouterr().err
 
 
 def test_a_floor_for_thresholds(wan):

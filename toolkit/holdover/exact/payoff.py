@@ -1,6 +1,6 @@
 """Whether caching a call's text modules would save more time than checking them takes.
 
-The figures are rough, and timed as docs/benchmarks.md says. Near the line, either answer costs about the same.
+The figures are rough: near the line, either answer costs about the same. Those for a GPU are nominal, not timed.
 """
 
 from typing import NamedTuple

@@ -29,6 +29,13 @@ from holdover.study.runner import Runner, Share, stop
 Finding = tuple[int, list[str], list[list[list[float]]]]
 
 
+def _left_alone(stepped: Tensor, latent: Tensor) -> Tensor | None:
+    """The places that the pipeline did not overwrite between two steps, if any. One channel may agree by chance."""
+    channels = 1 if latent.ndim > 3 else -1
+    places = (latent == stepped.to(latent)).all(channels, keepdim=True)
+    return places if places.any() else None
+
+
 class _Probe(PlannedTrajectory):
     """Runs a group's plan up to its first unfitted jump, and hands over the terms there."""
 
@@ -63,7 +70,7 @@ class _Probe(PlannedTrajectory):
         self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
     ) -> Tensor:
         if self.step == 2 and self._after_first_step is not None:
-            self._left_alone = latent == self._after_first_step.to(latent)
+            self._left_alone = _left_alone(self._after_first_step, latent)
         if not self._is_done:
             stepped = super().next_latent(latent, stepped, clean, conditional)
         if self.step == 1:
@@ -76,7 +83,7 @@ class _Probe(PlannedTrajectory):
         return None if self.step == 1 else super().next_stop()  # the second pass shows what the pipeline overwrites
 
     def _counted(self, row: Tensor) -> Tensor:
-        if self._left_alone is not None and self._left_alone.any():
+        if self._left_alone is not None:
             row = row * self._left_alone.to(row.device)
         return without_blanks(row, self._blank)
 
