@@ -110,7 +110,7 @@ def test_it_says_when_it_cannot_be_sure(ddim, max_seeds, remedy):
 def test_the_command_line_takes_a_floor(ddim, tmp_path, monkeypatch, capsys):
     ddim[0].save_pretrained(tmp_path / "model")
     monkeypatch.chdir(tmp_path)
-    command = ["tune", "model", "--set", "num_inference_steps=6", "--floor", "10", "--share", "0.9"]
+    command = ["tune", "model", "--set", "num_inference_steps=6", "--floor", "10", "--share", "0.95"]
     assert cli.main([*command, "--max-seeds", "0"]) == cli.UNREACHED and "cannot be sure" in capsys.readouterr().out
     assert cli.main(command) == 0 and "100% reach 10 dB" in capsys.readouterr().out
     assert holdover.Config.load("tuned.json").tuned.measured["floor"] == 10

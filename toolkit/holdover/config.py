@@ -33,7 +33,7 @@ def _policy(value: object) -> object:
     if not isinstance(kind, str) or kind not in StepPolicy.kinds:
         known = ", ".join(StepPolicy.kinds)
         raise ValueError(f"kind {kind!r:.80} is not one of {known}. Define or import your own policy before loading")
-    return StepPolicy.kinds[kind].model_validate({name: field for name, field in value.items() if name != "kind"})
+    return StepPolicy.kinds[kind].model_validate(value)
 
 
 def _switch(value: object) -> object:

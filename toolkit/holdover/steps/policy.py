@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import model_serializer
+from pydantic import model_serializer, model_validator
 from torch import Tensor
 
 from holdover.pipeline.reach import is_self_contained
@@ -162,6 +162,13 @@ class StepPolicy(Settings):
     @model_serializer(mode="wrap")
     def _with_kind(self, fields: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         return {"kind": type(self).__name__, **fields(self)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_kind(cls, data: object) -> object:
+        if isinstance(data, dict) and data.get("kind") == cls.__name__:
+            return {name: value for name, value in data.items() if name != "kind"}
+        return data
 
     def computes(self, run: Trajectory) -> bool:
         """Whether to compute step `run.step`. Step 0 is always computed, without asking."""
