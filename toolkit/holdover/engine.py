@@ -159,7 +159,7 @@ class Engine:
             masks=stepper.masks,
             denoiser_calls=stepper.calls_made,
             denoiser_calls_skipped=stepper.calls_skipped,
-            seconds=seconds,
+            seconds=round(seconds, 4),
             fallback=next((note.text for note in notes if note.kind is not Kind.OUTSIDE), None),
             notes=[note.text for note in notes],
             error=error,

@@ -18,7 +18,7 @@ from holdover.pipeline.private import version
 from holdover.pipeline.targets import text_modules
 from holdover.settings import MIB, Bytes, is_unset
 
-_NO_GAIN = "checking the text modules would take longer than a call this small spends in them (see `always`)"
+_NO_GAIN = "in a call this small, the check would take longer than the hits save (see CrossAttention.always)"
 
 
 class CrossAttention(Budgeted):

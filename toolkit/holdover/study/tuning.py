@@ -124,10 +124,8 @@ class QualityTuning(Tuning):
         trials = [self._latest[setting] for setting in self._confirmation.findings]
         a_seed = fmean(result.reference.seconds for result in trials[0].results) + sum(each.seconds for each in trials)
         a_seed /= self._study.ranks.size
-        text = (
-            f"There are too few samples to tell what reaches {self._target}. "
-            f"Adding {markup.count(missing, 'seed')} takes about {markup.duration(missing * a_seed)}."
-        )
+        seeds = markup.count(missing, "more seed")
+        text = f"To be sure of {self._target}, scoring {seeds} takes about {markup.duration(missing * a_seed)}."
         if left := self._most_seeds - len(self._added):
             text += f" Up to {left} more may follow, in about {markup.duration(left * a_seed)}; max_seeds limits that."
         progress.current().say(text)
