@@ -1,7 +1,7 @@
-"""Whether what `tune` reports holds on new requests, and how well a call's own estimate ranks them. On the demo.
+"""Whether what `tune` reports holds on new requests, and how well a call's own estimate ranks them.
 
-Every plan is first scored on a pool of samples. Each study then draws its own from the pool and runs the package's
-search on their scores, so that hundreds of studies take seconds. The pool is kept in --out.
+Every plan of the demo is first scored on a pool of samples. Each study then draws its own from the pool and runs the
+package's search on their scores, so that hundreds of studies take seconds. The pool is kept in --out.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from compare import unseen_prompts
 from holdover.files import write_text
 from holdover.study.confirm import Confirmation, Finding
 from holdover.study.evidence import Evidence
-from holdover.study.fit.estimator import fit_estimator
+from holdover.study.fit.estimator import fit_estimator, regress_scores
 from holdover.study.search import halved, plan_walk
 from holdover.study.targets import MAX_SEEDS, Floor, Mean, Quality
 
@@ -133,28 +133,42 @@ def target_rows(pool: Pool) -> Iterator[list[str]]:
         ]
 
 
-def estimate_rows(pool: Pool) -> Iterator[list[object]]:
-    for steps, samples in itertools.product((4, 6, 8), (24, 72)):
+def demo_estimates(pool: Pool) -> Iterator[list[object]]:
+    for steps, samples in itertools.product((4, 8), (24, 72)):
         scores = pool.scores[steps, steps]
         features = pool.features[steps, steps]
         found = []
+        given = []
         for draw in map(Draw, range(STUDIES)):
             own = draw.own(samples - TESTED)
-            if estimator := fit_estimator(features[own], scores[own]):
-                found.append(stats.spearmanr(features[draw.fresh] @ estimator.weights, scores[draw.fresh]).statistic)
-        quality = [f"{np.mean(found):.2f}", f"{np.mean(np.array(found) >= 0.6):.0%}"] if found else ["", ""]
-        yield [steps, samples, f"{len(found) / STUDIES:.0%}", *quality]
+            weights = regress_scores(features[own], scores[own]).weights
+            found.append(stats.spearmanr(features[draw.fresh] @ weights, scores[draw.fresh]).statistic)
+            given.append(fit_estimator(features[own], scores[own]) is not None)
+        yield ["Demo Helios", steps, samples, f"{fmean(found):.2f}", f"{fmean(given):.0%}"]
+
+
+def cifar_estimates(folder: Path) -> Iterator[list[object]]:
+    """One study, in which each sample is left out in turn."""
+    pipe, _ = holdover.load("google/ddpm-cifar10-32")
+    calls = [{"batch_size": 8, "seed": seed, "num_inference_steps": 25} for seed in range(14)]
+    study = holdover.Study(pipe, calls, fit=1, folder=folder, progress=False)
+    for steps in (4, 6):
+        trial = study.evaluate(study.fit(steps), timed=False)
+        features = np.concatenate([result.record.features for result in trial.results])
+        found = regress_scores(features, np.array(trial.scores())).correlation
+        yield ["CIFAR-10", steps, len(features), f"{found:.2f}", "yes" if trial.estimator else "no"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("targets"), help="default: %(default)s")
-    pool = load_pool(parser.parse_args().out)
+    folder = parser.parse_args().out
+    pool = load_pool(folder)
     print(machine())
     costs = ["Steps over hindsight's", "At most 1.25", "Seeds added"]
     table(["Target", "Reached", "Of those, held", *costs, "Held, by first scores alone"], target_rows(pool))
-    header = ["Steps", "Samples", "Studies that give an estimate", "Its rank correlation", "At least 0.6"]
-    table(header, estimate_rows(pool))
+    estimates = itertools.chain(demo_estimates(pool), cifar_estimates(folder / "cifar"))
+    table(["Model", "Steps", "Samples", "Rank correlation", "Studies that give an estimate"], estimates)
 
 
 if __name__ == "__main__":
