@@ -11,14 +11,14 @@ from holdover.exact.cache import Scope
 from holdover.pipeline.targets import Parts
 
 # Seconds of Python
-_SAVED_BY_A_HIT = 10e-6  # however small the module
+_SAVED_BY_A_HIT = 3e-6  # however small the module
 _TO_CHECK = 150e-6  # a cached module
 _TO_SURVEY = 10e-6  # any module of the denoiser
 
 
 class _Device(NamedTuple):
     flops: float
-    bytes: float  # of weights checked in a second
+    bytes: float  # of weights read in a second
 
 
 def _speed(device: torch.device) -> _Device:
@@ -33,7 +33,7 @@ def pays(scope: Scope, parts: Parts, modules: Parts) -> bool:
         return True  # they are packed or elsewhere, which the check will say
     speed = _speed(weights[0].device)
     flops = 2 * tokens * sum(weight.numel() for weight in weights)
-    size = sum(weight.numel() * weight.element_size() for weight in weights)
-    saved = _SAVED_BY_A_HIT * len(modules) + flops / speed.flops
-    spent = _TO_CHECK * len(modules) + _TO_SURVEY * len(parts) + size / speed.bytes
+    reading = sum(weight.numel() * weight.element_size() for weight in weights) / speed.bytes
+    saved = _SAVED_BY_A_HIT * len(modules) + flops / speed.flops + reading
+    spent = _TO_CHECK * len(modules) + _TO_SURVEY * len(parts) + reading
     return (steps - 1) * saved > spent * (steps if has_callback else 1)
