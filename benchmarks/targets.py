@@ -23,7 +23,7 @@ from holdover.study.confirm import Confirmation, Finding
 from holdover.study.evidence import Evidence
 from holdover.study.fit.estimator import fit_estimator, regress_scores
 from holdover.study.search import halved, plan_walk
-from holdover.study.targets import MAX_SEEDS, Floor, Mean, Quality
+from holdover.study.targets import Floor, Mean, Quality
 
 PROMPTS = 48
 SEEDS = 9
@@ -105,7 +105,7 @@ def _outcomes(pool: Pool, target: Quality, draw: Draw) -> tuple[Outcome, Outcome
     def outcome(counts: Counts, reached: bool, seeds: int) -> Outcome:
         return Outcome(reached, counts in holding, sum(counts) / min(map(sum, holding), default=np.nan), seeds)
 
-    search = Confirmation(target, score, TESTED, MAX_SEEDS)
+    search = Confirmation(target, score, TESTED, target.most_seeds)
     search.run(plan_walk(LONGEST + 1, chunked=True))
     _, found, seeds = search.findings[search.best()]
     assert found is not None

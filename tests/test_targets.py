@@ -9,7 +9,7 @@ from holdover import cli
 from holdover.study.confirm import Confirmation, Finding, rounds
 from holdover.study.evidence import Evidence
 from holdover.study.search import plan_walk
-from holdover.study.targets import MAX_SEEDS, Floor, Mean
+from holdover.study.targets import Floor, Mean
 
 PROMPTS = 8
 
@@ -37,7 +37,7 @@ def test_a_search_does_not_flatter_its_winner(target):
             shown = slice(PROMPTS + seeds)
             return Finding(counts[0], Evidence(luck[shown] + usual(counts[0]), prompts[shown].tolist()), seeds)
 
-        search = Confirmation(target, score, PROMPTS, MAX_SEEDS)
+        search = Confirmation(target, score, PROMPTS, target.most_seeds)
         search.run(plan_walk(50, chunked=False))
         found = search.findings[search.best()]
         if target.is_sure(found.evidence):

@@ -51,7 +51,10 @@ def _parser() -> argparse.ArgumentParser:
     target.add_argument("--steps", type=int, help="the steps to compute in each image, chunk or stage")
     tune.add_argument("--share", type=float, help="the share of requests that are to reach --floor (default: 0.9)")
     tune.add_argument(
-        "--max-seeds", type=int, metavar="N", help="the most seeds to add, each an uncached call (default: 64)"
+        "--max-seeds",
+        type=int,
+        metavar="N",
+        help="the most seeds to add, each an uncached call (default: 8, or 64 for a floor)",
     )
     tune.add_argument("--out", type=Path, default=Path("tuned.json"), help="the config to write (default: %(default)s)")
     tune.add_argument("--study", type=Path, help="the folder that keeps the work (default: OUT with the suffix .study)")
@@ -119,11 +122,11 @@ def _claim(job: "Job", out: Path, folder: Path, force: bool) -> "Job":
 
 def _tune(args: argparse.Namespace) -> int:
     from holdover.study.progress import TargetMissed
-    from holdover.study.targets import MAX_SEEDS, check_seeds, checked_target
+    from holdover.study.targets import check_seeds, checked_target
 
     target = {name: getattr(args, name) for name in ("psnr", "floor", "share", "steps")}
     checked_target(**target)
-    max_seeds = check_seeds(MAX_SEEDS if args.max_seeds is None else args.max_seeds)
+    max_seeds = check_seeds(args.max_seeds)
     out = args.out.expanduser()
     folder = (args.study or out.with_suffix(".study")).expanduser()
     job = _claim(_describe_job(args), out, folder, args.force)

@@ -64,7 +64,7 @@ class Study:
     A call is a prompt, or a dict of pipeline arguments with an optional "seed". `fit` is the number or the indices
     of the calls that plans are fitted on (by default every third); trials are scored on the others. With a `folder`
     the study resumes after a restart. `time_limit` is in seconds, for each method called. `max_seeds` is the
-    most seeds that a search for a quality may add to the test calls. Each costs an uncached call.
+    most seeds that a search may add to the test calls: by default 8 for a mean, and 64 for a floor.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Study:
         folder: PathLike | None = None,
         memory_limit: int | str = 2 * GIB,
         time_limit: float | None = None,
-        max_seeds: int = targets.MAX_SEEDS,
+        max_seeds: int | None = None,
         progress: bool = True,
         distributed: bool = True,
     ) -> None:

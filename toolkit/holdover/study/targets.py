@@ -4,6 +4,7 @@ import math
 import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from holdover.study.metrics import PSNR_CAP
 from holdover.study.trial import Trial
 
 SHARE = 0.9
-MAX_SEEDS = 64
 _SURE = 0.6  # each end of such an interval is right four times in five
 
 
@@ -26,8 +26,8 @@ def check_steps(steps: int) -> int:
     return check_count("steps", steps, 1)
 
 
-def check_seeds(max_seeds: int) -> int:
-    return check_count("max_seeds", max_seeds, 0)
+def check_seeds(max_seeds: int | None) -> int | None:
+    return None if max_seeds is None else check_count("max_seeds", max_seeds, 0)
 
 
 def _is_number(value: object) -> bool:
@@ -45,6 +45,7 @@ class Quality(ABC):
     """A figure of the PSNR of new requests, which is to reach a goal."""
 
     decibels: float
+    most_seeds: ClassVar[int]  # to add, unless the user says otherwise
 
     @property
     @abstractmethod
@@ -86,6 +87,8 @@ class Quality(ABC):
 
 @dataclass(frozen=True)
 class Mean(Quality):
+    most_seeds = 8  # eight times as many saved 3% of the steps
+
     @property
     def goal(self) -> float:
         return self.decibels
@@ -116,6 +119,7 @@ class Mean(Quality):
 @dataclass(frozen=True)
 class Floor(Quality):
     share: float
+    most_seeds = 64
 
     @property
     def goal(self) -> float:

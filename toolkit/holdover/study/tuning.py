@@ -110,12 +110,13 @@ class QualityTuning(Tuning):
     so a search that is resumed takes the same path.
     """
 
-    def __init__(self, study: "Study", bench: Workbench, base: Config, target: Quality, max_seeds: int) -> None:
+    def __init__(self, study: "Study", bench: Workbench, base: Config, target: Quality, max_seeds: int | None) -> None:
         super().__init__(study, bench, base)
         self._target = target
         calls = [each.reference.call for each in self._ledger.split.unseen()]
         self._sources = [call for call in calls if call.takes_seeds]
-        self._most_seeds = max_seeds if self._sources else 0
+        allowed = target.most_seeds if max_seeds is None else max_seeds
+        self._most_seeds = allowed if self._sources else 0
         self._added: tuple[Call, ...] = ()
         self._latest: dict[object, Trial] = {}  # by setting
         self._confirmation: Confirmation[Any] = Confirmation(target, self._score, len(calls), self._most_seeds)
