@@ -120,6 +120,26 @@ def test_solvers_that_scale_their_latents_otherwise_give_the_same_picture(sd, so
 
 
 @pytest.mark.parametrize(
+    ("name", "tuned", "asked"),
+    [
+        ("sd", d.EDMEulerScheduler, d.EDMEulerScheduler),
+        ("sd", d.EDMEulerScheduler, d.EDMDPMSolverMultistepScheduler),
+        ("wan", d.FlowMatchEulerDiscreteScheduler, d.FlowMatchHeunDiscreteScheduler),
+        ("wan", d.FlowMatchHeunDiscreteScheduler, d.FlowMatchEulerDiscreteScheduler),
+        ("cogvideox", *[lambda: d.CogVideoXDDIMScheduler(prediction_type="v_prediction", clip_sample=False)] * 2),
+    ],
+)
+def test_other_families_of_solvers(name, tuned, asked):
+    pipe, call = zoo.build(name)
+    pipe.scheduler = tuned()
+    config = strict(study_of(pipe, call).fit(4))
+    expected = cached(pipe, call, config, output_type="latent")[0]
+    pipe.scheduler = asked()
+    output = cached(pipe, call, config, output_type="latent", num_inference_steps=13)[0]
+    assert np.linalg.norm(output - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
     ("scheduler", "changes", "why"),
     [
         (d.EulerAncestralDiscreteScheduler, {}, "adds noise.*such as Euler"),
