@@ -133,6 +133,7 @@ def test_another_cell_may_call_the_pipeline_meanwhile(tuner, wan):
 
 
 def test_find_the_fastest(tuner):
+    assert tuner.aim.label == "on average"
     tuner.policy.value, tuner.target.value = "FittedPlan", 30
     tuner.find.click()
     assert tuner.wait(120).trial.psnr >= 30 and tuner.controls["FittedPlan"].steps.value == tuner.trial.steps

@@ -23,7 +23,7 @@ from holdover.ui.worker import Job, Worker
 
 _TABS = ("Steps", "Budgets", "Export")
 _SHARES = (0.8, 0.9, 0.95)
-_AIMS = [("on average", None), *((f"in {share:.0%} of requests", share) for share in _SHARES)]
+_AIMS = [("on average", 0.0), *((f"in {share:.0%} of requests", share) for share in _SHARES)]
 _STYLE = """<style>
 .holdover-tuner { color: var(--jp-ui-font-color1); }
 .holdover-tuner .widget-box { overflow: visible; }
@@ -291,7 +291,7 @@ class Tuner(w.VBox):
     def _find(self) -> None:
         kind = VelocitySkip if self.policy.value == "VelocitySkip" else FittedPlan
         share = self.aim.value
-        target = {"psnr": self.target.value} if share is None else {"floor": self.target.value, "share": share}
+        target = {"floor": self.target.value, "share": share} if share else {"psnr": self.target.value}
         fastest = self.study.tune(**target, policy=kind, config=self._base)
         self._settle(fastest, restore=True)
 
