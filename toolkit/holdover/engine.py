@@ -23,7 +23,7 @@ from holdover.pipeline.survey import Survey
 from holdover.prefix.cache import PrefixCache
 from holdover.report import CacheReport, CallRecord, Report
 from holdover.steps.basis import Basis
-from holdover.steps.estimate import Trail
+from holdover.steps.estimate import Estimator, Trail
 from holdover.steps.guard import Guard
 from holdover.steps.identity import is_version_2_digest, version_2_digest, weights_digest
 from holdover.steps.policy import StepPolicy, Trajectory, may_meddle
@@ -44,6 +44,10 @@ _NO_ROOM = "some results did not fit in the budget"
 def _digest_for(config: Config) -> Digest:
     basis = config.tuned or getattr(config.steps, "basis", None)
     return version_2_digest if isinstance(basis, Basis) and is_version_2_digest(basis.weights) else weights_digest
+
+
+def _estimator_of(config: Config) -> Estimator | None:
+    return None if config.tuned is None else config.tuned.estimator
 
 
 def _demand(call: inspect.BoundArguments, policy: StepPolicy | None) -> Demand:
@@ -112,12 +116,12 @@ class Engine:
         warned = None if self._measuring else self._warned
         guard = Guard(config.steps, config.tuned, config.on_mismatch == "error", warned)
         survey = Survey(pipe, may_meddle(config.steps))
-        estimator = None if config.tuned is None else config.tuned.estimator
+        keeps_trails = self._measuring or _estimator_of(config) is not None
         trails: list[Trail] = []
 
         def start_policy(request: Request) -> Trajectory | None:
             run = guard.start(request)
-            if run is not None and run.is_as_measured and (estimator or self._measuring):
+            if run is not None and run.is_as_measured and keeps_trails:
                 trails.append(Trail())
                 run.watch = trails[-1].add
             return run
@@ -152,7 +156,7 @@ class Engine:
             self._add(config, stepper, guard.notes, time.perf_counter() - began, error)
 
     def _add(self, config: Config, stepper: Stepper, notes: list[Note], seconds: float, error: str | None) -> None:
-        estimator = None if config.tuned is None else config.tuned.estimator
+        estimator = _estimator_of(config)
         record = CallRecord(
             policy=None if config.steps is None else str(config.steps),
             plans=stepper.plans,

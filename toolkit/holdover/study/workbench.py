@@ -58,12 +58,11 @@ class Workbench:
         self._runner = Runner(pipe, SharedWork(memory_limit // 2, self._folder.scratch.path / "shared"))
         # The ranks of a tensor- or context-parallel denoiser must all make the same calls.
         self.ranks = Ranks(distributed and not parallel_groups(denoisers(pipe).values()))
-        dealer = Dealer(self.ranks, self._calls)
-        self._dealer = dealer
-        self._references = References(self._runner, self._folder, dealer)
-        self._scorer = Scorer(self._runner, self._folder, self._references, dealer, metrics)
-        self.lineage = Lineage(self._runner, self._folder, self._references, dealer, self._calls)
-        self.fitter = Fitter(self._runner, self._folder, dealer)
+        self._dealer = Dealer(self.ranks, self._calls)
+        self._references = References(self._runner, self._folder, self._dealer)
+        self._scorer = Scorer(self._runner, self._folder, self._references, self._dealer, metrics)
+        self.lineage = Lineage(self._runner, self._folder, self._references, self._dealer, self._calls)
+        self.fitter = Fitter(self._runner, self._folder, self._dealer)
         self.ledger: Ledger | None = None
         self._is_restored = False
 
