@@ -1,63 +1,22 @@
 """Train the demo pipeline from seeds: `python data/training/train.py autoencoder OUT`, then `... denoiser OUT`."""
 
 import argparse
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from diffusers import HeliosScheduler, HeliosTransformer3DModel
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+from transformers import UMT5Config, UMT5EncoderModel
 
 import clips
 from holdover.models.demo import SETTINGS, FrameAutoencoder
+from recipe import optimise, word_tokenizer
 
 CHUNK = SETTINGS["num_latent_frames_per_chunk"]
 HISTORY = [16, 2, 1]  # the pipeline's default `history_sizes`
 CHUNK_ODDS = torch.tensor([0.5, 0.26, 0.08, 0.08, 0.08])
 LATENT_NOISE = 0.12  # teaches the decoder to draw clean edges from imperfect latents
-
-
-def orthogonalise(update: Tensor) -> Tensor:
-    """Muon's Newton-Schulz iteration, in float32: `torch.optim.Muon` uses bfloat16, which most CPUs emulate slowly."""
-    tall = update.shape[0] > update.shape[1]
-    x = F.normalize(update.T if tall else update, dim=(0, 1))  # type: ignore[arg-type]
-    for _ in range(5):
-        gram = x @ x.T
-        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    return x.T if tall else x
-
-
-def optimise(model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float) -> None:
-    """Muon on the hidden matrices and Adam on the rest, with a warm-up and a linear decay."""
-    hidden = {
-        p: torch.zeros_like(p)
-        for name, p in model.named_parameters()
-        if p.ndim > 1 and min(p.flatten(1).shape) >= 32 and "shared" not in name
-    }
-    adam = torch.optim.Adam([p for p in model.parameters() if p not in hidden], betas=(0.9, 0.98))
-    start = time.monotonic()
-    total = 0.0
-    for step in range(1, steps + 1):
-        now = rate * min(step / 50, 1, (steps + 1 - step) / (0.7 * steps))
-        model.zero_grad()
-        value = loss()
-        value.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        adam.param_groups[0]["lr"] = now
-        adam.step()
-        for p, momentum in hidden.items():
-            if p.grad is not None:
-                update = p.grad.lerp(momentum.lerp_(p.grad, 0.05), 0.95).flatten(1)
-                scale = 0.2 * max(update.shape) ** 0.5
-                p.data.mul_(1 - 0.02 * now).sub_(orthogonalise(update).reshape(p.shape), alpha=now * scale)
-        total += value.item()
-        if step % 100 == 0:
-            print(f"step {step}  loss {total / 100:.5f}  {time.monotonic() - start:.0f} s", flush=True)
-            total = 0.0
 
 
 def train_autoencoder(out: Path, steps: int) -> None:
@@ -86,15 +45,6 @@ def train_autoencoder(out: Path, steps: int) -> None:
     vae.save_pretrained(out / "vae")
 
 
-def build_tokenizer() -> PreTrainedTokenizerFast:
-    words = ["<pad>", "</s>", "<unk>", "a", "moves", *clips.COLOURS, *clips.SHAPES, *clips.DIRECTIONS]
-    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))
-    core.normalizer = normalizers.Lowercase()
-    core.pre_tokenizer = pre_tokenizers.Whitespace()
-    core.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
-    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>", unk_token="<unk>")
-
-
 @torch.no_grad()
 def encode_clips(vae: FrameAutoencoder, count: int) -> Tensor:
     """Normalised latents; clip i shows scene i modulo the number of scenes."""
@@ -106,7 +56,7 @@ def encode_clips(vae: FrameAutoencoder, count: int) -> Tensor:
 
 def train_denoiser(out: Path, steps: int, batch: int = 24) -> None:
     vae = FrameAutoencoder.from_pretrained(out / "vae")
-    tokenizer = build_tokenizer()
+    tokenizer = word_tokenizer(["a", "moves", *clips.COLOURS, *clips.SHAPES, *clips.DIRECTIONS])
     encoder = UMT5EncoderModel(
         UMT5Config(vocab_size=len(tokenizer), d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4, dropout_rate=0)
     )

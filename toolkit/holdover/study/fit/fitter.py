@@ -2,8 +2,9 @@
 
 from holdover.exact.keys import digest
 from holdover.steps.plan import FittedPlan, checksum_of
+from holdover.study.fit.choice import on_best_paths
 from holdover.study.fit.groups import Counts, make_groups, noise_of
-from holdover.study.fit.jumps import draft_jumps, fit_jumps
+from holdover.study.fit.jumps import Fit, draft_jumps
 from holdover.study.fit.tails import tails_between
 from holdover.study.folder import Folder
 from holdover.study.ranks import Dealer
@@ -71,14 +72,17 @@ class Fitter:
 
     def _fit(self, calibration: list[Reference], counts: Counts, draft: bool) -> FittedPlan:
         scheduler = self._runner.pipe.scheduler
+        fit = Fit(self._runner, self._dealer, calibration, f"Fitting a {counts.first}-step plan")
         groups = make_groups(scheduler, self._dealer, calibration, counts)
+        if draft:
+            draft_jumps(groups)
+        else:
+            groups = on_best_paths(fit, groups)
         is_simple = all(len(reference.trajectories) == 1 for reference in calibration)
         tails = list(tails_between(scheduler, groups, counts.first)) if is_simple else []
-        for together in [groups, *([tail] for tail in tails)]:  # a run can serve only one plan
-            if draft:
-                draft_jumps(together)
-            else:
-                fit_jumps(self._runner, self._dealer, calibration, together, f"Fitting a {counts.first}-step plan")
+        fit_jumps = draft_jumps if draft else fit.jumps
+        for tail in tails:  # a run can serve only one plan
+            fit_jumps([tail])
         plans = tuple(group.plan() for group in [*groups, *tails])
         calls = [reference.call.key for reference in calibration]
         samples = [mark for reference in calibration for mark in marks_of(reference.record.samples)]

@@ -1,6 +1,8 @@
 """The calibration trajectories that will share a plan, and that plan as far as it is fitted."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from holdover.steps.noise import Noise, Solver
 from holdover.steps.plan import Plan
 from holdover.steps.schedule import Schedule
 from holdover.steps.terms import Mix
-from holdover.study.fit.path import choose_steps
+from holdover.study.fit.path import FIRST_RUNG, choose_steps
 from holdover.study.ranks import Dealer
 from holdover.study.records import TrajectoryRecord
 from holdover.study.references import Reference
@@ -37,6 +39,7 @@ class Group:
     forced: list[int]
     mixes: list[Mix] = field(default_factory=list)
     source: "Group | None" = None  # whose recorded runs this is the tail of
+    rung: int = FIRST_RUNG  # that its path was chosen on
 
     @property
     def offset(self) -> int:
@@ -46,6 +49,15 @@ class Group:
     @property
     def is_open(self) -> bool:
         return len(self.mixes) < len(self.computed)
+
+    def rerouted(self, rung: int, count: int | None = None, through: Sequence[int] = ()) -> "Group":
+        """The same runs on another path, which is yet to be fitted."""
+        forced = [*self.forced, *through]
+        computed = choose_steps(self.products, count or len(self.computed), forced, self.schedule.clipped, rung)
+        group = replace(self, computed=computed, rung=rung, mixes=[])
+        if len(computed) == self.steps:
+            group.mixes = [{"stepped": 1.0}] * self.steps
+        return group
 
     def plan(self) -> Plan:
         unfitted: list[Mix] = [{self.anchor: 1.0}] * (len(self.computed) - len(self.mixes))
@@ -57,8 +69,10 @@ def _is_alike(ours: TrajectoryRecord | Group, theirs: TrajectoryRecord) -> bool:
     return (ours.later, ours.steps, ours.schedule) == (theirs.later, theirs.steps, theirs.schedule)
 
 
-def group_of(groups: list[Group], trajectory: TrajectoryRecord) -> int | None:
-    return next((at for at, group in enumerate(groups) if _is_alike(group.source or group, trajectory)), None)
+def places_of(groups: list[Group], reference: Reference) -> list[int]:
+    """Which group each of a call's trajectories belongs to, if any."""
+    pairs = itertools.product(reference.trajectories, enumerate(groups))
+    return [place for trajectory, (place, group) in pairs if _is_alike(group.source or group, trajectory)]
 
 
 def noise_of(scheduler: Scheduler, trajectory: TrajectoryRecord) -> Noise | None:

@@ -6,22 +6,21 @@ plan's own terms there. Earlier denoiser outputs are shared between passes, so K
 
 import functools
 import itertools
-from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from holdover.steps.plan import FittedPlan, PlannedTrajectory
 from holdover.steps.policy import Trajectory
 from holdover.steps.request import Request
-from holdover.steps.route import Stop
-from holdover.steps.terms import term, term_names
 from holdover.study import progress
-from holdover.study.fit.groups import Group, group_of
+from holdover.study.fit.groups import Group, places_of
 from holdover.study.fit.path import regress
+from holdover.study.fit.probes import Played, Probe
 from holdover.study.fit.solve import solve
+from holdover.study.metrics import frame_errors, pixels, psnr
 from holdover.study.ranks import Dealer
-from holdover.study.recording import gram, without_blanks
 from holdover.study.references import Reference
 from holdover.study.runner import Runner, Share, stop
 
@@ -29,86 +28,15 @@ from holdover.study.runner import Runner, Share, stop
 Finding = tuple[int, list[str], list[list[list[float]]]]
 
 
-def _left_alone(stepped: Tensor, latent: Tensor) -> Tensor | None:
-    """The places that the pipeline did not overwrite between two steps, if any. One channel may agree by chance."""
-    channels = 1 if latent.ndim > 3 else -1
-    places = (latent == stepped.to(latent)).all(channels, keepdim=True)
-    return places if places.any() else None
+class Score(NamedTuple):
+    """Higher is better."""
 
-
-class _Probe(PlannedTrajectory):
-    """Runs a group's plan up to its first unfitted jump, and hands over the terms there."""
-
-    def __init__(
-        self,
-        group: Group,
-        request: Request,
-        reference: Reference,
-        index: int,
-        found: Callable[[list[str], Tensor], None],
-    ) -> None:
-        plan = group.plan()
-        policy = FittedPlan(noise=group.noise, plans=(plan,))
-        route = policy.own_route(plan, request, group.offset)
-        super().__init__(policy, plan, [Stop(0), *route] if group.offset else route, group.offset + plan.steps)
-        self._lead_in = int(group.offset > 0)  # a jump that lands on the recorded latent where a tail starts
-        self.needs_conditional = True
-        self._wanted = len(group.mixes)
-        self._is_done = not group.is_open
-        self._anchor = group.anchor
-        self._recorded = functools.partial(reference.latent, index)
-        self._blank = reference.blank
-        self._found = found
-        self._after_first_step: Tensor | None = None
-        self._left_alone: Tensor | None = None  # by the pipeline, which puts back the known part when it inpaints
-
-    def computes(self) -> bool:
-        is_needed = not self._is_done or self.step == 0 or self.step in self.forced
-        return super().computes() and is_needed
-
-    def next_latent(
-        self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
-    ) -> Tensor:
-        if self.step == 2 and self._after_first_step is not None:
-            self._left_alone = _left_alone(self._after_first_step, latent)
-        if not self._is_done:
-            stepped = super().next_latent(latent, stepped, clean, conditional)
-        if self.step == 1:
-            self._after_first_step = stepped.clone()
-        if self.step == self.steps:  # what follows, such as a video's next chunk, starts from the recorded result
-            return self._recorded(self.step).to(stepped, copy=True)
-        return stepped
-
-    def next_stop(self) -> Stop | None:
-        return None if self.step == 1 else super().next_stop()  # the second pass shows what the pipeline overwrites
-
-    def _counted(self, row: Tensor) -> Tensor:
-        if self._left_alone is not None:
-            row = row * self._left_alone.to(row.device)
-        return without_blanks(row, self._blank)
-
-    def _usable(self, name: str) -> bool:
-        if name.startswith("clean"):
-            return self.plan.schedule.clipped
-        return self.needs_solver or name != "stepped"
-
-    def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
-        index -= self._lead_in
-        if index < 0:
-            self.forget()
-            return self._recorded(self.step).to(terms["stepped"], copy=True)
-        if index < self._wanted:
-            return super().jump(index, terms)
-        self._is_done = True
-        error = self._recorded(self.step).float() - terms[self._anchor].cpu().float()
-        names = list(filter(self._usable, term_names(terms)))
-        rows = list(map(self._counted, [*(term(name, terms) for name in names), error]))
-        self._found(names, torch.stack([gram(sample) for sample in zip(*rows, strict=True)]))
-        return terms["stepped"]
+    psnr: float
+    latent: float  # less the final latent's error. It decides where no picture shows that, as for a pyramid's stage
 
 
 def _probe(runner: Runner, reference: Reference, groups: list[Group]) -> list[Finding]:
-    places = [place for each in reference.trajectories if (place := group_of(groups, each)) is not None]
+    places = places_of(groups, reference)
     open_indices = [index for index, place in enumerate(places) if groups[place].is_open]
     indices = itertools.count()
     findings: list[Finding] = []
@@ -120,11 +48,33 @@ def _probe(runner: Runner, reference: Reference, groups: list[Group]) -> list[Fi
 
     def start(request: Request) -> Trajectory:
         index = next(indices)
-        return _Probe(groups[places[index]], request, reference, index, functools.partial(found, index))
+        recorded = functools.partial(reference.latent, index)
+        return Probe(groups[places[index]], request, recorded, reference.blank, functools.partial(found, index))
 
     if open_indices:
         runner.execute(reference.call, runner.untimed_engine(), share=Share.ALWAYS, start=start)
     return findings
+
+
+def _play(runner: Runner, reference: Reference, groups: list[Group], place: int) -> tuple[list[float], list[float]]:
+    """Each sample's PSNR and final latent errors, when only one group's trajectories leave the recorded run."""
+    places = places_of(groups, reference)
+    indices = itertools.count()
+    final_errors: list[float] = []
+    if place not in places:
+        return [], []
+
+    def start(request: Request) -> Trajectory:
+        index = next(indices)
+        recorded = functools.partial(reference.latent, index)
+        if places[index] == place:
+            return Played(groups[place], request, recorded, final_errors)
+        return Probe(groups[places[index]], request, recorded, (), lambda terms, products: None)
+
+    done = runner.execute(reference.call, runner.untimed_engine(), share=Share.ALWAYS, start=start)
+    errors = frame_errors(reference.output(), pixels(done.output)[0])
+    counted = [frames for frames, is_blank in zip(errors, reference.blank, strict=True) if not is_blank]
+    return [psnr(fmean(frames)) for frames in counted], final_errors
 
 
 def _pooled(findings: list[Finding]) -> tuple[list[str], Tensor]:
@@ -142,28 +92,43 @@ def _pooled(findings: list[Finding]) -> tuple[list[str], Tensor]:
     return common, pooled
 
 
-def fit_jumps(runner: Runner, dealer: Dealer, calibration: list[Reference], groups: list[Group], label: str) -> None:
-    mine = [reference for reference in calibration if dealer.owns(reference.call)]
-    passes = max(len(group.computed) - len(group.mixes) for group in groups)
-    progress.current().begin(label, passes * len(mine))
+class Fit:
+    """Work on the calibration calls, shared among the ranks."""
 
-    def one_pass(number: int) -> list[Finding]:
-        findings = []
-        for done, reference in enumerate(mine, 1):
-            findings += _probe(runner, reference, groups)
-            progress.current().reach(number * len(mine) + done)
-        return findings
+    def __init__(self, runner: Runner, dealer: Dealer, calibration: list[Reference], label: str) -> None:
+        self._runner = runner
+        self._ranks = dealer.ranks
+        self._mine = [reference for reference in calibration if dealer.owns(reference.call)]
+        self._label = label
 
-    for number in range(passes):
-        findings = list(itertools.chain(*dealer.ranks.gather(functools.partial(one_pass, number))))
-        for place, group in enumerate(groups):
-            if group.is_open:
-                terms, products = _pooled([finding for finding in findings if finding[0] == place])
-                group.mixes.append(solve(terms, products, group.anchor))
+    def jumps(self, groups: list[Group]) -> None:
+        """Fit those that are still open."""
+        passes = max(len(group.computed) - len(group.mixes) for group in groups)
+        progress.current().begin(self._label, passes * len(self._mine))
+
+        def one_pass(number: int) -> list[Finding]:
+            findings = []
+            for done, reference in enumerate(self._mine, 1):
+                findings += _probe(self._runner, reference, groups)
+                progress.current().reach(number * len(self._mine) + done)
+            return findings
+
+        for number in range(passes):
+            findings = list(itertools.chain(*self._ranks.gather(functools.partial(one_pass, number))))
+            for place, group in enumerate(groups):
+                if group.is_open:
+                    terms, products = _pooled([finding for finding in findings if finding[0] == place])
+                    group.mixes.append(solve(terms, products, group.anchor))
+
+    def score(self, groups: list[Group], place: int) -> Score:
+        """Of one fitted group. Its own steps were all computed for the fit, so this costs little but decoding."""
+        shares = self._ranks.gather(lambda: [_play(self._runner, each, groups, place) for each in self._mine])
+        scores, final_errors = zip(*itertools.chain(*shares), strict=True)
+        return Score(fmean(itertools.chain(*scores)), -fmean(itertools.chain(*final_errors)))
 
 
 def draft_jumps(groups: list[Group]) -> None:
-    """An open-loop fit from the Gram matrix alone. It runs no model, and scores a few decibels below `fit_jumps`."""
+    """An open-loop fit from the Gram matrix alone. It runs no model, and scores a few decibels below `Fit.jumps`."""
     for group in groups:
         ends = [*group.computed[1:], group.steps]
         for jump in range(len(group.mixes), len(ends)):

@@ -4,6 +4,7 @@ The matrix has T + 1 rows of latents, then T rows of velocities.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +12,16 @@ from torch.nn.functional import pad
 
 MAX_CANDIDATES = 128  # the search is cubic in them
 RIDGE = 1e-6
-# An error grows more the less of the picture is decided, and one long jump does more harm than two short ones.
-# Both were chosen on four small models. See docs/benchmarks.md.
-GROWTH = 3
-POWER = 4
+
+
+class Weighing(NamedTuple):
+    growth: float  # how much more an error grows, the less of the picture is decided
+    power: float  # how much more harm one long jump does than two short ones
+
+
+# From the earliest steps to the latest. No one suits every model, so a fit measures its way along them.
+LADDER = (Weighing(6, 4), Weighing(3, 4), Weighing(1, 2), Weighing(-1, 2), Weighing(-3, 2))
+FIRST_RUNG = 1
 
 
 def regress(products: Tensor, targets: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -24,7 +31,9 @@ def regress(products: Tensor, targets: Tensor, ridge: float = RIDGE) -> Tensor:
     return torch.linalg.solve(products / scale / scale.mT + ridge * eye, targets / scale) / scale
 
 
-def choose_steps(products: Tensor, count: int, forced: Sequence[int] = (), clipped: bool = False) -> tuple[int, ...]:
+def choose_steps(
+    products: Tensor, count: int, forced: Sequence[int] = (), clipped: bool = False, rung: int = FIRST_RUNG
+) -> tuple[int, ...]:
     """The shortest path of `count` computed steps that takes in step 0 and the `forced` ones.
 
     Its nodes are pairs of successive computed steps. An edge costs the error of predicting the next computed
@@ -47,7 +56,8 @@ def choose_steps(products: Tensor, count: int, forced: Sequence[int] = (), clipp
     explained = (regress(products[terms[..., None], terms[..., None, :]], targets) * targets).sum(-2)
     error = ((products[ends, ends] - explained).clamp_min(0) / products[steps, steps].clamp_min(1e-30)).sqrt()
     undecided = pad(error[..., -1].diagonal(), (0, 1))  # the share of the result that each step leaves open
-    cost = (error * (GROWTH * undecided).exp()) ** POWER  # by previous, current and next step
+    growth, power = LADDER[rung]
+    cost = (error * (growth * undecided).exp()) ** power  # by previous, current and next step
     limit = torch.tensor([min(step for step in [*needed, steps] if step > node) for node in nodes])
     cost[:, (ends <= at[:, None]) | (ends > limit[:, None])] = torch.inf
 

@@ -12,7 +12,6 @@ import torch
 from holdover.pipeline.private import Scheduler
 from holdover.steps.noise import Solver
 from holdover.study.fit.groups import Group
-from holdover.study.fit.path import choose_steps
 
 _SHORTER = 0.87  # times the steps of the tail before. See docs/benchmarks.md
 
@@ -23,17 +22,15 @@ def _tail(group: Group, offset: int, count: int) -> Group:
     latents = torch.arange(offset, group.steps + 1)
     rows = torch.cat([latents, latents[:-1] + group.steps + 1])
     products = group.products[rows[:, None], rows]
-    forced = [step - offset for step in group.forced if step > offset]
-    return dataclasses.replace(
+    tail = dataclasses.replace(
         group,
         schedule=schedule.model_copy(update=rest),
         steps=group.steps - offset,
-        computed=choose_steps(products, count, forced, schedule.clipped),
         products=products,
-        forced=forced,
-        mixes=[],
+        forced=[step - offset for step in group.forced if step > offset],
         source=group,
     )
+    return tail.rerouted(group.rung, count)
 
 
 def tails_between(scheduler: Scheduler, groups: list[Group], count: int) -> Iterator[Group]:
