@@ -2,12 +2,12 @@
 
 Each method runs in a process of its own, since cache-dit patches the pipeline's class. Its settings are screened on
 a few calibration calls. Those that nothing cheaper beats are then scored on unseen calls, as far as is needed to
-bracket each quality level. Finished methods are kept in --out, so the command resumes.
+bracket each quality level. Finished work is kept in --out, so the command resumes, and a method whose file is
+deleted there is measured again.
 """
 
 import argparse
 import functools
-import itertools
 import json
 import statistics
 import subprocess
@@ -19,18 +19,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-import holdover
+import subjects
 from common import machine
+from holdover.exact.keys import digest
 from holdover.files import replacing, write_text
 from holdover.pipeline.counting import CallCounter
 from holdover.pipeline.devices import timed
 from holdover.pipeline.private import execution_device
 from holdover.study.metrics import frame_errors, pixels, psnr
 from holdover.study.standings import LEVELS, Point, best_points, mean_psnr
-from methods import METHODS, Call, Method, Plan, Setting, denoiser_of
+from methods import METHODS, Method, Plan, Setting, TrainedPlan, denoiser_of
+from subjects import Call
 from tables import Result, Results, comparison_tables
 
-CALIBRATION = 8
+TIMED = 5  # single calls, where the scores come from batches
 MOST = 0.42  # of the uncached work. Dearer settings, and so those that skip nothing, are not scored
 
 
@@ -47,30 +49,8 @@ def count_blocks(denoiser: torch.nn.Module) -> CallCounter:
     return CallCounter(map(first_layer, blocks))
 
 
-def unseen_prompts(model: str, stock: list[Call]) -> list[str]:
-    if model != "demo":
-        return [call["prompt"] for call in stock[CALIBRATION:] if "prompt" in call]
-    # The demo's prompts have five words, and it knows every combination of them.
-    sentences = [call["prompt"].split() for call in stock]
-    choices = [sorted({words[position] for words in sentences}) for position in range(5)]
-    combinations = [" ".join(words) for words in itertools.product(*choices)]
-    used = {call["prompt"] for call in stock[:CALIBRATION]}
-    prompts = [prompt for prompt in combinations if prompt not in used]
-    np.random.default_rng(0).shuffle(prompts)
-    return prompts
-
-
-def unseen_calls(model: str, stock: list[Call], count: int) -> list[Call]:
-    """New seeds throughout, and prompts that calibration did not use."""
-    calls = [{**stock[0], "seed": 100 + index} for index in range(count)]
-    prompts = unseen_prompts(model, stock)
-    for call, prompt in zip(calls, itertools.cycle(prompts)):
-        call["prompt"] = prompt
-    return calls
-
-
 class Run(NamedTuple):
-    frames: np.ndarray
+    frames: np.ndarray  # of each sample
     seconds: float
     blocks: int
 
@@ -78,61 +58,81 @@ class Run(NamedTuple):
 class Bench:
     """One model, with its calls and their uncached outputs."""
 
-    def __init__(self, model: str, count: int, folder: Path) -> None:
-        self.pipe, stock = holdover.load(model)
+    def __init__(self, model: str, args: argparse.Namespace, folder: Path) -> None:
+        self.subject = subjects.load(model, args.calls)
+        self.pipe = self.subject.pipe
         self.folder = folder
-        self.calibration = stock[:CALIBRATION]
-        self.unseen = unseen_calls(model, stock, count)
+        self.batch = args.batch
         self.blocks = count_blocks(denoiser_of(self.pipe))
         if hasattr(self.pipe, "unet"):
             self.pipe.unet.to(memory_format=torch.channels_last)  # faster, for every method alike
-        self.run(stock[0], num_inference_steps=2)  # a warm-up
-        uncached = self.run(stock[0])
+        first = self.subject.calibration[:1]
+        self.run(first, num_inference_steps=2)  # a warm-up
+        uncached = self.run(first)
         self.uncached_seconds = uncached.seconds
         self.uncached_blocks = uncached.blocks
 
-    def run(self, call: Call, **changes: Any) -> Run:
+    def run(self, calls: list[Call], **changes: Any) -> Run:
+        """As one batch, in which each call has the noise that it has alone."""
+        device = execution_device(self.pipe)
+        arguments = {name: value for name, value in calls[0].items() if name != "seed"}
+        arguments["generator"] = [torch.Generator(device).manual_seed(call["seed"]) for call in calls]
+        if "prompt" not in arguments:
+            arguments["batch_size"] = len(calls)
+        elif len(calls) > 1:
+            arguments["prompt"] = [call["prompt"] for call in calls]
         before = self.blocks.count
-        work = functools.partial(holdover.run, self.pipe, call, output_type="np", **changes)
-        output, seconds = timed(work, execution_device(self.pipe))
-        frames = pixels(output[0])[0]
-        return Run(frames, seconds, blocks=self.blocks.count - before)
+        output, seconds = timed(functools.partial(self.pipe, **arguments | changes, output_type="np"), device)
+        return Run(pixels(output[0])[0], seconds, blocks=self.blocks.count - before)
 
-    def reference(self, call: Call) -> np.ndarray:
-        path = self.folder / f"reference-{call['seed']}.npy"
-        if not path.exists():
-            with replacing(path) as partial, partial.open("wb") as file:
-                np.save(file, self.run(call).frames)
-        return np.load(path)
+    def runs(self, calls: list[Call], batch: int, **changes: Any) -> list[Run]:
+        return [self.run(calls[at : at + batch], **changes) for at in range(0, len(calls), batch)]
+
+    def references(self, calls: list[Call]) -> list[np.ndarray]:
+        paths = {call["seed"]: self.folder / f"reference-{call['seed']}.npy" for call in calls}
+        while missing := [call for call in calls if not paths[call["seed"]].exists()][: self.batch]:
+            for call, frames in zip(missing, self.run(missing).frames, strict=True):
+                with replacing(paths[call["seed"]]) as partial, partial.open("wb") as file:
+                    np.save(file, frames)
+        return list(map(np.load, paths.values()))
 
     def speedup(self, runs: list[Run], call: Call) -> float:
         """The machine drifts, so the baseline is the faster of the uncached calls before and after `runs`."""
         before = self.uncached_seconds
-        self.uncached_seconds = self.run(call).seconds
+        self.uncached_seconds = self.run([call]).seconds
         baseline = min(before, self.uncached_seconds)
         return baseline / statistics.median(run.seconds for run in runs)
 
-    def score(self, method: Method, setting: Setting, calls: list[Call], clock: bool) -> Point:
-        references = [self.reference(call) for call in calls]
-        with method.enabled(**setting) as changes:
-            runs = [self.run(call, **changes) for call in calls]
-        scores = []
-        for reference, run in zip(references, runs, strict=True):
-            error = float(np.mean(frame_errors(reference, run.frames)))
-            scores.append(psnr(error))
+    def _score(self, method: Method, setting: Setting, calls: list[Call], clock: bool) -> Point:
+        references = self.references(calls)
+        batch = self.batch if method.is_fixed else 1
+        with (method.enabled if clock else method.screened)(**setting) as changes:
+            runs = self.runs(calls, batch, **changes)
+            singles = self.runs(calls[:TIMED], 1, **changes) if clock and batch > 1 else runs
+        outputs = np.concatenate([run.frames for run in runs])
+        scores = [psnr(statistics.fmean(errors)) for errors in frame_errors(np.stack(references), outputs)]
         blocks = statistics.fmean(run.blocks for run in runs)
         steps = method.steps * blocks / self.uncached_blocks
         point = Point(setting=setting, steps=round(steps, 2), psnr=[round(score, 2) for score in scores])
         if clock:
-            point["speedup"] = round(self.speedup(runs, calls[0]), 3)
+            point["speedup"] = round(self.speedup(singles, calls[0]), 3)
+        return point
+
+    def score(self, method: Method, setting: Setting, calls: list[Call], clock: bool) -> Point:
+        """Each point is kept as soon as it is scored."""
+        minutes = method.minutes if isinstance(method, TrainedPlan) and clock else None
+        path = self.folder / f"point-{digest(type(method).__name__, setting, len(calls), clock, minutes).hex()}.json"
+        if not path.exists():
+            write_text(path, json.dumps(self._score(method, setting, calls, clock)))
+        point = json.loads(path.read_text())
         stage = "scored" if clock else "screened"
-        print(f"{stage} {setting} {steps:.1f} steps {np.mean(scores):.1f} dB", flush=True)
+        print(f"{stage} {setting} {point['steps']:.1f} steps {mean_psnr(point):.1f} dB", flush=True)
         return point
 
 
-def bracket(front: list[Point], level: float, quality: Callable[[int], float]) -> None:
+def bracket(front: list[Point], level: float, lead: float, quality: Callable[[int], float]) -> None:
     """Score neighbours along the screened frontier until one lies on each side of `level`, or it ends."""
-    reaching = [index for index, point in enumerate(front) if mean_psnr(point) >= level]
+    reaching = [index for index, point in enumerate(front) if mean_psnr(point) + lead >= level]
     start = reaching[0] if reaching else len(front) - 1
     starts_above = quality(start) >= level
     cheaper = range(start - 1, -1, -1)
@@ -146,29 +146,31 @@ def bracket(front: list[Point], level: float, quality: Callable[[int], float]) -
 
 def fit_costs(plan: Plan) -> dict[str, float]:
     """The time of a fit in uncached calls, by its steps. A study keeps its fits, so this must come first."""
-    references = plan.study.prepare().references
+    references = plan.plans.prepare().references
     uncached_seconds = statistics.median(reference.seconds for reference in references)
     costs = {}
     for setting in plan.settings():
-        if "later" in setting:
+        if "later" in setting or plan.plans.has_plan(**setting):
             continue
-        _, seconds = timed(functools.partial(plan.study.fit, **setting), None)
+        _, seconds = timed(functools.partial(plan.plans.fit, **setting), None)
         costs[str(setting["steps"])] = round(seconds / uncached_seconds, 2)
     return costs
 
 
-def measure(name: str, bench: Bench) -> Result:
+def measure(name: str, bench: Bench, minutes: float) -> Result:
     result = Result(points=[], machine=machine(execution_device(bench.pipe)))
     kind = METHODS[name]
     has_transformer = getattr(bench.pipe, "transformer", None) is not None
     if kind.transformers_only and not has_transformer:
         result["why"] = "it caches transformer blocks, and this is a UNet"
         return result
-    method = kind(bench.pipe, bench.calibration)
-    if isinstance(method, Plan):
+    method = kind(bench.subject, bench.folder, minutes)
+    if isinstance(method, TrainedPlan):
+        result["minutes"] = minutes
+    elif isinstance(method, Plan):
         result["fit_in_uncached_calls"] = fit_costs(method)
 
-    screening_calls = bench.calibration[: method.screening]
+    screening_calls = bench.subject.calibration[: method.screening]
     screened = [bench.score(method, setting, screening_calls, clock=False) for setting in method.settings()]
     cheap = [point for point in screened if point["steps"] <= MOST * method.steps]
     front = best_points(cheap, "steps")
@@ -180,12 +182,12 @@ def measure(name: str, bench: Bench) -> Result:
 
     def quality(index: int) -> float:
         if index not in scored:
-            scored[index] = bench.score(method, front[index]["setting"], bench.unseen, clock=True)
+            scored[index] = bench.score(method, front[index]["setting"], bench.subject.unseen, clock=True)
         return mean_psnr(scored[index])
 
     for level in LEVELS:
-        bracket(front, level, quality)
-    if isinstance(method, Plan):  # for the comparison at equal cost
+        bracket(front, level, method.lead, quality)
+    if type(method) is Plan:  # for the comparison at equal cost
         quality(len(front) - 1)
     result["points"] = [scored[index] for index in sorted(scored)]
     result["screened"] = len(screened)
@@ -195,8 +197,8 @@ def measure(name: str, bench: Bench) -> Result:
 def measure_in_child(model: str, name: str, args: argparse.Namespace) -> bool:
     """Run this script for one method, and tell whether it succeeded."""
     print(f"{model}: {name}", flush=True)
-    options = ["--calls", str(args.calls), "--out", str(args.out), "--methods", name, "--child"]
-    child = subprocess.run([sys.executable, __file__, model, *options])
+    options = [f"--{option}={getattr(args, option)}" for option in ("calls", "batch", "minutes", "out")]
+    child = subprocess.run([sys.executable, __file__, model, *options, "--methods", name, "--child"])
     return child.returncode == 0
 
 
@@ -212,8 +214,10 @@ def print_standings(results: Results) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=["demo", "google/ddpm-cifar10-32"], help="hub names or folders")
-    parser.add_argument("--calls", type=int, default=30, help="unseen calls to score on")
+    parser.add_argument("models", nargs="*", default=subjects.MODELS, help="hub names or folders")
+    parser.add_argument("--calls", type=int, default=100, help="unseen calls to score on")
+    parser.add_argument("--batch", type=int, default=1, help="calls to score at once, where that changes no result")
+    parser.add_argument("--minutes", type=float, default=10, help="of training, for each trained plan")
     parser.add_argument("--out", type=Path, default=Path("comparison"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="NAME")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
@@ -221,12 +225,12 @@ def main() -> None:
     results: Results = {}
     for model in args.models:
         short_name = Path(model).name
-        folder = args.out / f"{short_name}-{args.calls}"
+        folder = args.out / short_name
         folder.mkdir(parents=True, exist_ok=True)
         for name in args.methods:
             path = folder / f"{name}.json"
             if args.child:
-                result = measure(name, Bench(model, args.calls, folder))
+                result = measure(name, Bench(model, args, folder), args.minutes)
                 write_text(path, json.dumps(result))
                 return
             if not path.exists():

@@ -30,7 +30,7 @@ from holdover.pipeline.private import Pipeline
 from holdover.pipeline.survey import Survey
 from holdover.pipeline.targets import projection_modules, weight_bytes
 from holdover.steps.basis import Basis
-from holdover.steps.plan import Plan
+from holdover.steps.recipe import Plan
 from holdover.steps.request import Request, model_basis
 from holdover.steps.schedule import Schedule
 from prefix import encode_only, layerwise, prompts

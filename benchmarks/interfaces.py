@@ -17,7 +17,7 @@ import holdover
 from common import run_parts, table
 from compare import count_blocks
 from holdover.pipeline.devices import timed
-from holdover.study.search import threshold
+from holdover.study.thresholds import threshold
 
 
 def first_picture(tuner: holdover.Tuner, control: Any, value: Any) -> float:

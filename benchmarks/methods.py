@@ -1,10 +1,12 @@
 """Holdover and its peers: the settings to sweep, and how to turn each on."""
 
 import contextlib
+import functools
 import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -14,9 +16,11 @@ from diffusers.hooks import HookRegistry, apply_taylorseer_cache
 from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
 
 import holdover
+from holdover.study.records import Spacing
+from holdover.study.respacing import respaced
 from holdover.study.search import halved
+from subjects import Call, Subject
 
-Call = dict[str, Any]  # a pipeline's arguments
 Setting = dict[str, Any]  # a method's arguments
 
 
@@ -29,14 +33,31 @@ class Method:
     """`enabled` turns a setting on, and yields the arguments that it adds to each call."""
 
     transformers_only = False
+    is_fixed = False  # whether it treats every sample alike, so that a batch gives what single calls would
     screening = 3  # calibration calls that each setting is tried on
+    lead = 0.0  # the dB by which a setting is expected to beat its screening
 
-    def __init__(self, pipe: diffusers.DiffusionPipeline, calibration: list[Call]) -> None:
-        self.pipe = pipe
-        self.calibration = calibration
-        self.steps = calibration[0]["num_inference_steps"]
-        self.denoiser = denoiser_of(pipe)
-        self.chunked = type(pipe).__name__.startswith("Helios")
+    def __init__(self, subject: Subject, folder: Path, minutes: float) -> None:
+        self.pipe = subject.pipe
+        self.calibration = subject.calibration
+        self.training_prompts = subject.training_prompts
+        self.folder = folder
+        self.minutes = minutes  # of training, for each plan
+        self.steps = self.calibration[0]["num_inference_steps"]
+        self.denoiser = denoiser_of(self.pipe)
+        self.chunked = type(self.pipe).__name__.startswith("Helios")
+        self.prepare()
+
+    def prepare(self) -> None: ...
+
+    def study(self, fit: int, test: int, name: str) -> holdover.Study:
+        """On the first calibration calls, and other seeds of them, since a study must have some to score on."""
+        others = [{**call, "seed": 900 + index} for index, call in enumerate(self.calibration[:test])]
+        calls = [*self.calibration[:fit], *others]
+        return holdover.Study(self.pipe, calls, fit=range(fit), folder=self.folder / name, progress=False)
+
+    def screened(self, **setting: Any) -> contextlib.AbstractContextManager[Call]:
+        return self.enabled(**setting)
 
     def settings(self) -> list[Setting]:
         raise NotImplementedError
@@ -54,25 +75,46 @@ def grid(**axes: Iterable[object]) -> list[Setting]:
 
 
 class Plan(Method):
-    def __init__(self, pipe: diffusers.DiffusionPipeline, calibration: list[Call]) -> None:
-        super().__init__(pipe, calibration)
-        # The last call is there only because a study must have one to score on.
-        calls = [*calibration, {**calibration[0], "seed": 999}]
-        self.study = holdover.Study(pipe, calls, fit=len(calibration), progress=False)
+    is_fixed = True
+    shares: tuple[float, ...] = (0.04, 0.06, 0.08, 0.1, 0.12, 0.14, 0.16, 0.2)
+
+    @functools.cached_property
+    def plans(self) -> holdover.Study:
+        return self.study(len(self.calibration), 4, "plans.study")
 
     def settings(self) -> list[Setting]:
-        counts = self.counts(0.06, 0.08, 0.1, 0.12, 0.14, 0.16, 0.18, 0.2)
+        counts = self.counts(*self.shares)
         even = grid(steps=counts)
-        if not self.study.chunked:
+        if not self.chunked:
             return even
         uneven = [{"steps": count, "later": halved(count)} for count in counts]
         return even + uneven  # the two families that `tune` searches
 
     @contextlib.contextmanager
-    def enabled(self, **setting: Any) -> Iterator[Call]:
-        plan = self.study.fit(**setting)
-        with holdover.attach(self.pipe, holdover.Config(steps=plan)):
+    def attached(self, policy: holdover.StepPolicy | None) -> Iterator[Call]:
+        with holdover.attach(self.pipe, holdover.Config(steps=policy)):
             yield {}
+
+    def enabled(self, **setting: Any) -> contextlib.AbstractContextManager[Call]:
+        return self.attached(self.plans.fit(**setting))
+
+
+class TrainedPlan(Plan):
+    """Screened untrained, and on fewer settings, since each that is scored takes a training."""
+
+    lead = 3.0
+    screening = 8
+    shares = (0.04, 0.06, 0.08, 0.12, 0.16)
+
+    def settings(self) -> list[Setting]:
+        return [setting for setting in super().settings() if "later" in setting or not self.chunked]
+
+    def screened(self, **setting: Any) -> contextlib.AbstractContextManager[Call]:
+        return super().enabled(**setting)
+
+    def enabled(self, **setting: Any) -> contextlib.AbstractContextManager[Call]:
+        trial = self.plans.train(**setting, time_limit=60 * self.minutes, prompts=self.training_prompts)
+        return self.attached(trial.policy)
 
 
 class DreamZero(Method):
@@ -81,11 +123,21 @@ class DreamZero(Method):
 
     @contextlib.contextmanager
     def enabled(self, **setting: Any) -> Iterator[Call]:
-        with holdover.attach(self.pipe, holdover.Config(steps=holdover.VelocitySkip())):
+        with holdover.attach(self.pipe, holdover.Config(steps=holdover.VelocitySkip(**setting))):
             yield {}
 
 
+class TunedDreamZero(DreamZero):
+    def settings(self) -> list[Setting]:
+        study = self.study(self.screening, 1, "thresholds.study")
+        trials = [study.tune(steps=count, policy=holdover.VelocitySkip) for count in self.counts(0.16, 0.26, 0.4)]
+        policies = dict.fromkeys(trial.policy for trial in trials)
+        return [policy.model_dump(mode="json") for policy in policies if policy is not None]
+
+
 class FewerSteps(Method):
+    is_fixed = True
+
     def settings(self) -> list[Setting]:
         return grid(steps=self.counts(0.1, 0.14, 0.18, 0.22, 0.28, 0.4))
 
@@ -94,59 +146,30 @@ class FewerSteps(Method):
         yield {"num_inference_steps": setting["steps"]}
 
 
-class _Solver(diffusers.DPMSolverMultistepScheduler):
-    """DPM-Solver++ that ignores the arguments which a DDIM pipeline passes to its scheduler."""
-
-    def step(
-        self,
-        model_output: torch.Tensor,
-        timestep: int | torch.Tensor,
-        sample: torch.Tensor,
-        return_dict: bool = True,
-        **ddim: object,
-    ) -> object:
-        return super().step(model_output, timestep, sample, return_dict=return_dict)
-
-
 class Multistep(Method):
-    """DPM-Solver++. Helios has UniPC already, so there its order and the spacing of its steps are swept."""
+    """UniPC and DPM-Solver++, at the order and shift that a study's baseline finds for each number of steps."""
 
-    screening = 8  # it is cheap, and the peer to beat
+    is_fixed = True
+    screening = 8  # it is the peer to beat
+
+    @functools.cached_property
+    def baselines(self) -> holdover.Study:
+        return self.study(len(self.calibration), 1, "plans.study")
 
     def settings(self) -> list[Setting]:
-        steps = self.counts(0.06, 0.08, 0.1, 0.12, 0.16, 0.2, 0.28)
-        if not self.chunked:
-            return grid(steps=steps[2:], order=[2, 3], spacing=["leading", "linspace"])
-        second_order = grid(steps=steps, order=[2], shift=[2, 4, 6, 9])
-        third_order = grid(steps=steps[2:6], order=[3], shift=[4, 6])
-        return second_order + third_order
-
-    def _dpm_solver(self, order: int, spacing: str) -> _Solver:
-        own = self.pipe.scheduler
-        options = {
-            "solver_order": order,
-            "timestep_spacing": spacing,
-            "thresholding": bool(own.config.get("clip_sample")),
-            "variance_type": None,
-        }
-        if "Flow" in type(own).__name__:
-            options["use_flow_sigmas"] = True
-            options["prediction_type"] = "flow_prediction"
-        return _Solver.from_config(own.config, **options)
+        """The best spacings for few, some and many steps, each at every count."""
+        trials = [self.baselines.fewer_steps(count, timed=False) for count in self.counts(0.08, 0.16, 0.32)]
+        spacings = dict.fromkeys(trial.candidate.spacing for trial in trials if trial.candidate)
+        counts = self.counts(0.06, 0.08, 0.1, 0.12, 0.16, 0.2, 0.28, 0.4)
+        return [{"steps": count, **each.model_dump()} for count in counts for each in spacings if each is not None]
 
     @contextlib.contextmanager
     def enabled(self, **setting: Any) -> Iterator[Call]:
         own = self.pipe.scheduler
-        changes = {"num_inference_steps": setting["steps"]}
-        if self.chunked:
-            shift = setting["shift"]
-            even = np.linspace(0.999, 0, setting["steps"] + 1)[:-1]
-            changes["sigmas"] = shift * even / (1 + (shift - 1) * even)
-            self.pipe.scheduler = type(own).from_config(own.config, solver_order=setting["order"])
-        else:
-            self.pipe.scheduler = self._dpm_solver(setting["order"], setting["spacing"])
+        record = self.baselines.references[0].record
+        self.pipe.scheduler = respaced(own, record, setting["steps"], Spacing(**setting))
         try:
-            yield changes
+            yield {"num_inference_steps": setting["steps"]}
         finally:
             self.pipe.scheduler = own
 
@@ -155,10 +178,9 @@ class DiffusersCache(Method):
     transformers_only = True
     config: Callable[..., object]
 
-    def __init__(self, pipe: diffusers.DiffusionPipeline, calibration: list[Call]) -> None:
-        super().__init__(pipe, calibration)
+    def prepare(self) -> None:
         if self.chunked:
-            block_class = type(self.denoiser.blocks.count)
+            block_class = type(self.denoiser.blocks[0])
             TransformerBlockRegistry.register(block_class, TransformerBlockMetadata(0, None))
 
     def _between_chunks(self, pipe: diffusers.DiffusionPipeline, step: int, *_: object) -> dict[str, torch.Tensor]:
@@ -185,6 +207,7 @@ class FirstBlock(DiffusersCache):
 
 
 class TaylorSeer(DiffusersCache):
+    is_fixed = True
     transformers_only = False
 
     def settings(self) -> list[Setting]:
@@ -243,8 +266,9 @@ class MagCache(DiffusersCache):
 class SeaCache(DiffusersCache):
     """It skips nothing on Helios as shipped, so there it is handed the step, sigma and latents that it needs."""
 
-    def __init__(self, pipe: diffusers.DiffusionPipeline, calibration: list[Call]) -> None:
-        super().__init__(pipe, calibration)
+    def prepare(self) -> None:
+        super().prepare()
+        pipe = self.pipe
         plain = self.denoiser.cache_context
 
         def with_position(name: str, **known: object) -> contextlib.AbstractContextManager[None]:
@@ -310,5 +334,7 @@ METHODS: dict[str, type[Method]] = {
     "cache-dit": CacheDit,
     "cache-dit + TaylorSeer": CacheDitTaylor,
     "DreamZero defaults": DreamZero,
+    "DreamZero tuned": TunedDreamZero,
     "Holdover": Plan,
+    "Holdover, trained": TrainedPlan,
 }

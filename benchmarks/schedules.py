@@ -144,7 +144,7 @@ def strengths(steps: int = 4) -> None:
         for strength, study in studies.items():
             with study.working():
                 scores = [_score(study, plan) for plan in (study.fit(steps), *others)]
-                fewer = study.fewer_steps(steps, timed=False)
+                fewer = study.fewer_steps(steps, respace=False, timed=False)
             yield [task, strength, *scores, f"{fewer.psnr:.1f}"]
 
     header = ["CIFAR-10", "Strength", "Its own plan", "Tuned at 0.4 and 0.8", "Tuned at 0.6", "Fewer steps"]
@@ -165,7 +165,7 @@ def lengths(steps: int = 6) -> None:
         tuned = study_of(2, 4).fit(steps)
         for chunks, frames in [(1, 4), (5, 4), (2, 2), (1, 8), (1, 16)]:
             study = study_of(chunks, frames)
-            fewer = study.fewer_steps(steps, timed=False)
+            fewer = study.fewer_steps(steps, respace=False, timed=False)
             yield [chunks, frames, _score(study, study.fit(steps)), _score(study, tuned), f"{fewer.psnr:.1f}"]
 
     table(["Demo: chunks", "Frames in each", "Its own plan", "Tuned on 2 chunks of 4", "Fewer steps"], rows())

@@ -33,6 +33,7 @@ class Result(TypedDict):
     points: list[Point]
     machine: str
     screened: NotRequired[int]  # how many settings were tried
+    minutes: NotRequired[float]  # of training, for each plan
     why: NotRequired[str]  # the reason that there are no points
     fit_in_uncached_calls: NotRequired[dict[str, float]]  # by the plan's steps
 

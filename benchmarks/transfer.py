@@ -57,7 +57,7 @@ def gains(studies: dict[str, holdover.Study], steps: int) -> Iterator[list[float
     plans = [study.fit(steps) for study in studies.values()]
     for study in studies.values():
         with study.working():
-            baseline = study.fewer_steps(steps, timed=False).psnr
+            baseline = study.fewer_steps(steps, respace=False, timed=False).psnr
             yield [_gain(study, plan, baseline) for plan in plans]
 
 

@@ -59,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--out", type=Path, default=Path("tuned.json"), help="the config to write (default: %(default)s)")
     tune.add_argument("--study", type=Path, help="the folder that keeps the work (default: OUT with the suffix .study)")
     tune.add_argument("--policy", choices=POLICIES, default="plan", help="default: %(default)s")
+    tune.add_argument("--vllm-omni", action="store_true", help="keep --policy velocity to what that server can run")
+    tune.add_argument("--train", type=float, metavar="SECONDS", help="train the plan of --steps for this long in all")
     tune.add_argument(
         "--set", type=_argument, action="append", default=[], metavar="NAME=VALUE", help="an argument for every call"
     )
@@ -123,10 +125,17 @@ def _claim(job: "Job", out: Path, folder: Path, force: bool) -> "Job":
 def _tune(args: argparse.Namespace) -> int:
     from holdover.study.progress import TargetMissed
     from holdover.study.targets import check_seeds, checked_target
+    from holdover.study.train.verdict import check_training
 
     target = {name: getattr(args, name) for name in ("psnr", "floor", "share", "steps")}
     checked_target(**target)
     max_seeds = check_seeds(args.max_seeds)
+    if args.vllm_omni and args.policy != "velocity":
+        raise ValueError("--vllm-omni needs --policy velocity.")
+    if args.train is not None:
+        check_training(args.train, None)
+        if args.steps is None or args.policy != "plan":
+            raise ValueError("--train needs --steps, and trains only plans.")
     out = args.out.expanduser()
     folder = (args.study or out.with_suffix(".study")).expanduser()
     job = _claim(_describe_job(args), out, folder, args.force)
@@ -138,16 +147,21 @@ def _tune(args: argparse.Namespace) -> int:
     if is_leader:
         job.write(folder)
         print(f"{study!r}. The work is kept in {folder}.", flush=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", TargetMissed)  # the trial says so itself
-        trial = study.tune(**target, policy=POLICIES[args.policy], time_limit=args.time_limit)
+    if args.train is not None:
+        with study.working(args.time_limit):
+            trial = study.train(args.steps, time_limit=args.train)
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TargetMissed)  # the trial says so itself
+            policy = POLICIES[args.policy]
+            trial = study.tune(**target, policy=policy, vllm_omni=args.vllm_omni, time_limit=args.time_limit)
     if is_leader:
         if _digest(out) != found:
             raise FileExistsError(f"{out} was written meanwhile. Run again with --study {folder} and another --out.")
         trial.config.save(out)
         job.model_copy(update={"written": _digest(out)}).write(folder)
         print(f"{trial!r}\nSaved {out}. In a notebook: holdover.Tuner(holdover.open_study({str(folder)!r}))")
-    return 0 if trial.reached else _unreached(is_leader)
+    return _unreached(is_leader) if trial.reached is False else 0
 
 
 def _unreached(is_leader: bool) -> int:

@@ -13,14 +13,15 @@ from holdover.exact.encoders import Encoders
 from holdover.exact.projections import Projections
 from holdover.files import PathLike, read_text, write_text
 from holdover.prefix.cache import Prefix
-from holdover.settings import Settings, explain
+from holdover.settings import MIB, Settings, explain
 from holdover.steps.basis import Basis
 from holdover.steps.identity import is_version_2_digest
 from holdover.steps.policy import StepPolicy, is_built_in
 from holdover.steps.tuned import Tuned
 from holdover.steps.velocity import VelocitySkip
 
-VERSION = 3
+VERSION = 4
+_LARGEST_FILE = 256 * MIB  # a trained plan takes up to 1.4 MiB for each computed step
 # The version that brought each field of a built-in policy, and of `tuned`.
 _SINCE = {"basis": 2, "checksum": 2, "architecture": 2, "weights": 2, "shapes": 2, "noise": 3, "estimator": 3}
 _NUMBERS = re.compile(r"\[\n[-+.,\deE\s]+\]|\{\n(?:\s+\"\w+\": [-+.\deE]+,?\n)+\s*\}")
@@ -66,6 +67,8 @@ class Config(Settings):
     @property
     def version(self) -> int:
         """The lowest format version that holds this config, so that older releases read all that they can."""
+        if self.steps is not None and self.steps.adjusted:
+            return 4
         parts: list[object] = [self.tuned]
         if self.steps is not None and is_built_in(type(self.steps)):
             parts += [self.steps, getattr(self.steps, "basis", None)]
@@ -127,7 +130,7 @@ class Config(Settings):
 
     @classmethod
     def load(cls, path: PathLike) -> "Config":
-        return cls.from_json(read_text(path, "a Holdover config"), path)
+        return cls.from_json(read_text(path, "a Holdover config", _LARGEST_FILE), path)
 
     def to_diffusers(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a plan or mask as a Python file that needs only torch and diffusers. The exact caches are left out.
@@ -144,9 +147,11 @@ class Config(Settings):
         if steps is None or type(steps) is not VelocitySkip:
             what = "a config without a step policy" if steps is None else type(steps).__name__
             raise ValueError(f"vLLM-Omni cannot express {what}. Its step cache takes VelocitySkip's thresholds only.")
-        for option in ("extrapolate", "compute_last"):
-            if getattr(steps, option):
-                raise ValueError(f"vLLM-Omni cannot express VelocitySkip's {option}. Turn it off and measure again.")
+        for option in steps.beyond_vllm_omni:
+            raise ValueError(
+                f"vLLM-Omni cannot express VelocitySkip's {option}. "
+                "Turn it off and measure again, or tune with vllm_omni=True."
+            )
         settings = {
             "step_cache_dit_enabled": True,
             "velocity_sim_thresholds": list(steps.thresholds),

@@ -26,6 +26,7 @@ from holdover.steps.basis import Basis
 from holdover.steps.estimate import Estimator, Trail
 from holdover.steps.guard import Guard
 from holdover.steps.identity import is_version_2_digest, version_2_digest, weights_digest
+from holdover.steps.opening import Ask
 from holdover.steps.policy import StepPolicy, Trajectory, may_meddle
 from holdover.steps.request import CallFacts, Digest, Request
 from holdover.steps.stepper import Observer, Start, Stepper
@@ -105,8 +106,9 @@ class Engine:
         start: Start | None = None,
         observe: Observer | None = None,
         steps_from: Config | None = None,
+        ask: Ask | None = None,
     ) -> Any:
-        """Make one pipeline call. `start` stands in for the config's policy, and `observe` sees each new latent.
+        """Make one pipeline call. `start` and `ask` stand in for the config's policy; `observe` sees each new latent.
 
         `steps_from` is another config, whose policy is to run beside this one's exact caches.
         """
@@ -128,13 +130,14 @@ class Engine:
 
         if start is None and config.steps is not None:
             start = start_policy
+            ask = guard.opening
         groups = parallel_groups(denoisers(pipe).values()) if self._group is None else [self._group]
-        scope = Scope(survey, hooks, _demand(call, config.steps), lambda: stepper.steps, self._profile)
+        adjusted = () if config.steps is None else config.steps.adjusted
+        scope = Scope(survey, hooks, _demand(call, config.steps), lambda: stepper.steps, self._profile, adjusted)
         for cache in self.caches.values():
             cache.begin(scope)
         facts = CallFacts(survey, call, _digest_for(config))
-        opening = guard.opening if start is start_policy else None
-        stepper = Stepper(facts, hooks, start, lambda wants, device: any_rank(wants, groups, device), observe, opening)
+        stepper = Stepper(facts, hooks, start, lambda wants, device: any_rank(wants, groups, device), observe, ask)
         if is_distributed() and (reason := private.missing(private.Feature.RANKS)):
             stepper.give_up(reason)
 

@@ -41,7 +41,16 @@ class Access(NamedTuple):
 class Scope:
     """What the exact caches share during one pipeline call."""
 
-    def __init__(self, survey: Survey, hooks: Hooks, demand: Demand, step: Callable[[], int], profile: bool) -> None:
+    def __init__(
+        self,
+        survey: Survey,
+        hooks: Hooks,
+        demand: Demand,
+        step: Callable[[], int],
+        profile: bool,
+        adjusted: tuple[str, ...] = (),
+    ) -> None:
+        self.adjusted = adjusted  # the parameters that a trained plan varies from step to step
         self.pipe = survey.pipe
         self.survey = survey
         self.hooks = hooks

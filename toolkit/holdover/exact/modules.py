@@ -45,12 +45,21 @@ def _only_tensor(args: Args, kwargs: Kwargs) -> Tensor | None:
     return args[0] if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs else None
 
 
+@functools.lru_cache(16)
+def _holders(parameters: tuple[str, ...]) -> set[str]:
+    """Every module that has one of these in it."""
+    return {name[:at] for name in parameters for at, letter in enumerate(name) if letter == "."}
+
+
 class DenoiserHooks:
     """The hooks of one cache on one denoiser, for one pipeline call."""
 
     def __init__(
         self, cache: ModuleCache, scope: Scope, denoiser: nn.Module, modules: dict[str, nn.Module], portable: bool
     ) -> None:
+        if varying := modules.keys() & _holders(scope.adjusted):
+            cache.step_aside(f"the trained plan adjusts {min(varying)} at each step")
+            modules = {name: module for name, module in modules.items() if name not in varying}
         self._cache = cache
         self._scope = scope
         self._denoiser = denoiser

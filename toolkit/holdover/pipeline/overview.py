@@ -16,6 +16,9 @@ class Overview:
         """The model, under the name "", and every module in it."""
         return dict(private.unwrap(model).named_modules())
 
+    def is_compiled(self, model: nn.Module) -> bool:
+        return any(map(private.is_compiled, [model, *self.parts(model).values()]))
+
     @property
     def has_own_loop(self) -> bool:
         return not type(self.pipe).__module__.startswith("diffusers.")

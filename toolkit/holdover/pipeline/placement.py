@@ -1,6 +1,6 @@
 """Where a model's weights are: on its device, or offloaded in one of several ways."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -41,12 +41,16 @@ def _in_files(parts: Iterable[nn.Module]) -> dict[int, tuple[str, str]]:
     }
 
 
-def held_weights(parts: dict[str, nn.Module], buffers: bool = True) -> Iterator[tuple[str, Tensor]]:
+def held_weights(
+    parts: dict[str, nn.Module], buffers: bool = True, only: Container[str] | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """The parameters and buffers of these named modules, fetched one by one from wherever offloading keeps them."""
     in_files = _in_files(parts.values())
     for path, part in parts.items():
         for name, weight in private.own_tensors(part):
             if not (buffers or isinstance(weight, nn.Parameter)):
+                continue
+            if only is not None and f"{path}.{name}" not in only:
                 continue
             if id(weight) in in_files:
                 file, key = in_files[id(weight)]

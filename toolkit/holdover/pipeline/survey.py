@@ -30,9 +30,6 @@ class Survey(Overview):
             self._parts[model] = super().parts(model)
         return self._parts[model]
 
-    def is_compiled(self, model: nn.Module) -> bool:
-        return any(map(private.is_compiled, [model, *self.parts(model).values()]))
-
     def users_code_within(self, model: nn.Module) -> list[object]:
         """What runs between the start of the model's `forward` and its end."""
         if model not in self._users_code:

@@ -31,6 +31,8 @@ TABLE = {
 }
 # Activations in front of a projection. They are computed, but pass their input's key on.
 CARRIERS = r"condition_embedder\.act_fn|.*norm\w*\.silu"
+# Fusing projections takes these out of use, and adapters come and go.
+_REPLACEABLE = r".*\.(to_(added_)?(q|k|v|kv|qkv)|add_[qkv]_proj|lora_\w+)"
 # No cached module reads what these return.
 CHAIN_ENDS = (".to_v", ".norm_k")
 
@@ -69,6 +71,13 @@ def text_modules(parts: Parts) -> Parts:
 
 def projection_modules(parts: Parts, globs: Sequence[str] = ()) -> Parts:
     return matching(parts, _targets(parts).projections, globs)
+
+
+def trainable_modules(parts: Parts) -> Parts:
+    """Those that a plan may adjust: they are always in use, and no exact cache wants them."""
+    taken = text_modules(parts) | projection_modules(parts) | matching(parts, _REPLACEABLE)
+    left_out = {inner for module in taken.values() for inner in module.modules()}
+    return {name: module for name, module in parts.items() if module not in left_out}
 
 
 def weight_bytes(module: nn.Module) -> int:

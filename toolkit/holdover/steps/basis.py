@@ -81,6 +81,15 @@ def step_conditions(denoiser_calls: Sequence[Kwargs], latent: Tensor) -> dict[st
     return {BRANCHES: rows // max(1, len(latent)), INPUTS: ", ".join(sorted(inputs))}
 
 
+def foreseen_conditions(call: inspect.BoundArguments, conditions: dict[str, Condition]) -> dict[str, Condition]:
+    """Those of `step_conditions` that hang on a prompt, which is no condition itself."""
+    scale = conditions.get("true_cfg_scale")
+    if not isinstance(scale, int | float):
+        return {}
+    has_negative = any(name.startswith("negative") and value is not None for name, value in call.arguments.items())
+    return {BRANCHES: 2 if scale > 1 and has_negative else 1}
+
+
 def _is_within(value: Condition, seen: Sequence[Condition]) -> bool:
     if value in seen:
         return True

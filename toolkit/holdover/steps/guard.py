@@ -1,13 +1,13 @@
 """Starting a policy on a request, or saying why it was not started or is unmeasured there."""
 
 import warnings
-from collections.abc import Callable
 
 from holdover.notes import Kind, Mismatch, Note, computed_in_full
 from holdover.pipeline.parts import model_name
 from holdover.steps.basis import Basis
+from holdover.steps.opening import Ask
 from holdover.steps.policy import StepPolicy, Trajectory
-from holdover.steps.request import Request
+from holdover.steps.request import Prelude, Request
 from holdover.steps.trust import check_trusted
 from holdover.steps.tuned import Tuned
 
@@ -66,10 +66,10 @@ class Guard:
         self.note(Note(Kind.OUTSIDE, text, topic=" ".join(differences)))
 
     @property
-    def opening(self) -> Callable[[Request], float | None] | None:
+    def opening(self) -> Ask | None:
         return self._opening if self._policy is not None and self._policy.may_open else None
 
-    def _opening(self, request: Request) -> float | None:
+    def _opening(self, request: Request) -> Prelude | None:
         assert self._policy is not None
         try:
             return self._policy.opening(request)

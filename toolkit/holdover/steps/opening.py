@@ -1,23 +1,25 @@
-"""Computing a trajectory's first step at a plan's own timestep, before the rest of the request is known."""
+"""Computing a trajectory's first step in a plan's own way, before the rest of the request is known."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from holdover.pipeline.hooks import Args, Kwargs
+from holdover.pipeline.hooks import Args, Forward, Kwargs
 from holdover.pipeline.values import tensors
-from holdover.steps.request import CallFacts, Request
+from holdover.steps.basis import foreseen_conditions
+from holdover.steps.request import CallFacts, Prelude, Request
 from holdover.steps.schedule import Schedule, position
 
-Ask = Callable[[Request], float | None]
+Ask = Callable[[Request], Prelude | None]
 
 
 class Opening:
-    """For one trajectory. `timestep` is what the models were shown, if it was not the request's own."""
+    """For one trajectory. `prelude` is how its first step was computed."""
 
     def __init__(self, facts: CallFacts, ask: Ask | None, earlier: list[Schedule]) -> None:
-        self.timestep: float | None = None
+        self.prelude = Prelude()
         self._facts = facts
         self._ask = ask
         self._earlier = earlier
@@ -26,19 +28,27 @@ class Opening:
         timesteps = getattr(self._facts.survey.pipe.scheduler, "timesteps", None)
         return value is not timesteps and position(value, timesteps) == 0
 
-    def _decide(self, ask: Ask, given: list[Tensor]) -> float | None:
-        if not any(map(self._is_first_timestep, given)):
-            return None
+    def _may_start_part_way(self) -> bool:
+        conditions = self._facts.conditions
+        is_moved = getattr(self._facts.survey.pipe.scheduler, "begin_index", None) or conditions.get("denoising_start")
+        return bool(is_moved) or conditions.get("strength", 1) != 1
+
+    def _decide(self, ask: Ask, given: list[Tensor]) -> Prelude | None:
         scheduler = self._facts.survey.pipe.scheduler
+        can_be_opened = any(map(self._is_first_timestep, given))
+        if not can_be_opened and (self._may_start_part_way() or getattr(scheduler, "timesteps", None) is None):
+            return None
         schedule = Schedule.read(scheduler, scheduler.timesteps[0], {})
-        return ask(Request(schedule, schedule in self._earlier, tuple(given[0].shape[1:]), {}, self._facts, True))
+        shape = tuple(given[0].shape[1:])
+        received = foreseen_conditions(self._facts.call, self._facts.conditions)
+        return ask(Request(schedule, schedule in self._earlier, shape, received, self._facts, True, can_be_opened))
 
     def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Those for a model's call in the first step."""
         if self._ask is not None:
-            self.timestep = self._decide(self._ask, tensors(*args, *kwargs.values()))
+            self.prelude = self._decide(self._ask, tensors(*args, *kwargs.values())) or self.prelude
             self._ask = None
-        timestep = self.timestep
+        timestep = self.prelude.timestep
         if timestep is None:
             return args, kwargs
 
@@ -48,3 +58,7 @@ class Opening:
             return torch.full_like(value, timestep if value.is_floating_point() else round(timestep))
 
         return tuple(map(shown, args)), {name: shown(value) for name, value in kwargs.items()}
+
+    def denoise(self, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        adjuster = self.prelude.adjuster
+        return forward(*args, **kwargs) if adjuster is None else adjuster(0, model, forward, args, kwargs)

@@ -8,13 +8,15 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 from pydantic import model_serializer, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
+from holdover.pipeline.hooks import Args, Forward, Kwargs
 from holdover.pipeline.reach import is_self_contained
 from holdover.pipeline.values import clone, tensors
 from holdover.settings import Settings
 from holdover.steps.basis import Basis
-from holdover.steps.request import Request
+from holdover.steps.offsets import Adjuster
+from holdover.steps.request import Prelude, Request
 from holdover.steps.route import Stop
 
 Velocity = Any  # a tensor, or several streams in any structure
@@ -48,6 +50,7 @@ class Trajectory:
     is_as_measured = True  # whether a study's scores on another request speak for this one
     basis: Basis | None = None  # what its policy was fitted on
     plan_name = ""
+    adjuster: Adjuster | None = None  # what it changes inside the denoiser
 
     def __init__(self, policy: "StepPolicy", steps: int) -> None:
         self.policy = policy
@@ -93,6 +96,10 @@ class Trajectory:
         self._decision = True
         if self.step not in self.forced:
             self.forced.append(self.step)
+
+    def denoise(self, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Make one call to a model, in a computed step."""
+        return forward(*args, **kwargs)
 
     def _predict(self, reused: Velocity) -> Velocity:
         predicted = self.policy.predict(self)
@@ -189,9 +196,14 @@ class StepPolicy(Settings):
     def may_open(self) -> bool:
         return False
 
-    def opening(self, request: Request) -> float | None:
-        """A timestep for the first step, in place of the request's. It is asked before the denoiser has run."""
+    def opening(self, request: Request) -> Prelude | None:
+        """How to compute the first step. It is asked before the denoiser has run."""
         return None
+
+    @property
+    def adjusted(self) -> tuple[str, ...]:
+        """The parameters that the denoiser sees with other values under this policy."""
+        return ()
 
     def most_computed(self, steps: int) -> int:
         """Of a trajectory's `steps`, as far as is known beforehand."""

@@ -3,12 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from holdover.pipeline.overview import Overview
 from holdover.steps.basis import LATER, Basis, Condition, Shape, call_conditions
 from holdover.steps.identity import Sample, architecture, weight_samples, weights_digest
 from holdover.steps.noise import Solver
+from holdover.steps.offsets import Adjuster
 from holdover.steps.schedule import Schedule
 
 Digest = Callable[[dict[str, Sample]], str]
@@ -38,6 +40,13 @@ class CallFacts:
         return call_conditions(self.survey.pipe, self.call)
 
 
+class Prelude(NamedTuple):
+    """What a policy changes in a trajectory's first step."""
+
+    timestep: float | None = None
+    adjuster: Adjuster | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     schedule: Schedule
@@ -46,7 +55,12 @@ class Request:
     received: dict[str, Condition]  # by the denoiser, in the first step
     facts: CallFacts
     can_be_retimed: bool  # whether the loop would see other timesteps in the scheduler's table
-    is_opened: bool = False  # whether its first step was computed at the policy's `opening`
+    can_be_opened: bool = False  # before the first step: whether the denoiser could be shown another timestep in it
+    prelude: Prelude = field(default_factory=Prelude)  # after it: how it was computed
+
+    @property
+    def is_opened(self) -> bool:
+        return self.prelude.timestep is not None
 
     @functools.cached_property
     def solver(self) -> Solver:

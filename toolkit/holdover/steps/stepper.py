@@ -154,7 +154,7 @@ class Stepper:
             branch.output = earlier.output
             return clone(earlier.output)
         self.calls_made += counted
-        output = forward(*args, **kwargs)
+        output = (run or self._opening).denoise(module, forward, args, kwargs)
         branch.output = clone(output)  # the pipeline may edit it, and CUDA graphs overwrite it
         if counted and self._lead is None:
             self._lead = branch.output
@@ -190,13 +190,19 @@ class Stepper:
         if self._offset is not None:
             self._timetable = Timetable(self._scheduler, self._offset)
         can_be_retimed = self._offset is not None
-        is_opened = self._opening.timestep is not None
-        request = Request(schedule, later, tuple(latent.shape[1:]), received, self._facts, can_be_retimed, is_opened)
+        shape = tuple(latent.shape[1:])
+        request = Request(schedule, later, shape, received, self._facts, can_be_retimed, prelude=self._opening.prelude)
         self._trajectory = self._start(request)
         if self._trajectory is not None:
             self.cosines[-1] = self._trajectory.cosines
             if self._trajectory.plan_name:
                 self.plans.append(self._trajectory.plan_name)
+
+    def _check_opening(self) -> None:
+        adjuster = self._opening.prelude.adjuster
+        if adjuster is not None and (self._trajectory is None or self._trajectory.adjuster is not adjuster):
+            text = "The first step was computed with the plan's trained offsets, before that proved to be in vain."
+            self.notes.append(Note(Kind.DEVIATION, text))
 
     def _check_step(self, run: Trajectory, timestep: object, latent: Tensor) -> None:
         if not self._branches:
@@ -225,6 +231,7 @@ class Stepper:
             self.give_up("the scheduler steps something other than one tensor")
         if not self._has_begun:
             self._begin_trajectory(call.arguments)
+            self._check_opening()
         if self._trajectory is not None:
             self._check_step(self._trajectory, call.arguments["timestep"], latent)
         run = self._trajectory

@@ -33,6 +33,11 @@ class VelocitySkip(StepPolicy):
             raise ValueError(f"thresholds must fall from first to last, got {self.thresholds}")
         return self
 
+    @property
+    def beyond_vllm_omni(self) -> list[str]:
+        """The options in use that vLLM-Omni's rule does not have."""
+        return [option for option in ("extrapolate", "compute_last") if getattr(self, option)]
+
     def computes(self, run: Trajectory) -> bool:
         if len(run.velocities) < 2 or run.step >= run.steps - self.compute_last:
             return True

@@ -37,7 +37,7 @@ def config_of(trial: "Trial") -> Config:
         measured[f"{name}_worst"] = trial.worst(name)
     rounded = {name: float(f"{value:.5g}") for name, value in measured.items() if math.isfinite(value)}
     tuned = trial.origin.model_copy(update={"measured": rounded, "estimator": trial.estimator})
-    return candidate.config.replace(tuned=tuned)
+    return candidate.config.replace(**dict.fromkeys(trial.left_out), tuned=tuned)
 
 
 def rows_of(trial: "Trial") -> list[dict[str, object]]:

@@ -69,7 +69,7 @@ class Folder:
     def note(self, name: str, record: BaseModel | None = None) -> None:
         """Add a mark, or give an item a fuller record. Neither need last, so a read-only folder will do."""
         item = self._item(name)
-        tensors = {part: self.tensor(name, part) for part in item.parts} if item else {}
+        tensors = self.tensors(name)
         try:
             self.put(name, record, tensors)
         except OSError:
@@ -130,6 +130,10 @@ class Folder:
             if name in self._items:
                 self.discard(name)
             raise Damaged(f"The study's file {error}. The study's next step computes it again.") from None
+
+    def tensors(self, name: str) -> Tensors:
+        item = self._item(name)
+        return {part: self.tensor(name, part) for part in item.parts} if item else {}
 
     def pixels(self, name: str) -> Tensor:
         """An item's output, computed again if need be. Not for use in the middle of a run."""

@@ -25,6 +25,8 @@ def _names(candidate: Candidate) -> tuple[str, str]:
     policy = candidate.config.steps
     if candidate.fewer_steps is not None:
         solver = "" if candidate.scheduler is None else f" of {type(candidate.scheduler).__name__}"
+        if candidate.spacing is not None:
+            solver = f" of {candidate.spacing}"
         return f"Uncached, {candidate.fewer_steps} steps{solver}", FEWER_STEPS
     if policy is None:
         return "Exact caches only", "Exact caches"
@@ -108,9 +110,8 @@ class Ledger:
                 update={"results": results, "own_policy": bool(candidate and candidate.has_own_code)}
             )
         else:
-            record = record.model_copy(
-                update={"config": candidate.config.to_json(), "fewer_steps": candidate.fewer_steps}
-            )
+            baseline = {"fewer_steps": candidate.fewer_steps, "spacing": candidate.spacing}
+            record = record.model_copy(update={"config": candidate.config.to_json(), **baseline})
         if self._folder.record(self._prefix + key, TrialRecord) != record:
             self._folder.put(self._prefix + key, record)
         self.trials[key] = trial
@@ -185,7 +186,7 @@ class Ledger:
 
     def _restore_config(self, key: str, record: TrialRecord) -> None:
         try:
-            candidate = Candidate(Config.from_json(record.config or ""), record.fewer_steps)
+            candidate = Candidate(Config.from_json(record.config or ""), record.fewer_steps, spacing=record.spacing)
         except ValueError:  # a version 1 file has no checksum to show its damage
             return
         references = [each.reference for each in self._unseen(candidate)]

@@ -47,6 +47,12 @@ class Ranks:
             raise RuntimeError("Another rank stopped. Work that was finished is kept in the study's folder.") from error
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum of every rank's tensor, which is on the host."""
+        if self._group is not None:
+            dist.all_reduce(values, group=self._group)
+        return values
+
     def merge(self, kind: type[R], work: Callable[[], dict[str, R]]) -> dict[str, R]:
         """The records that all ranks' `work` gave, by name."""
         if self._group is None:

@@ -1,8 +1,11 @@
 """What a study writes down about each reference, result and trial. Fields with defaults are absent from older files."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict
 
 from holdover.steps.basis import Basis, Condition
+from holdover.steps.offsets import Trained
 from holdover.steps.schedule import Schedule
 
 
@@ -53,7 +56,19 @@ class ResultRecord(Record):
     notes: list[str] = []
     features: list[list[float]] = []  # by sample, for the estimate of its PSNR
     config: str = ""  # a digest of the whole config, of which the result's name covers only the steps and caches
+    idle: list[str] = []  # the exact caches that a timed run had no use for
     scores: dict[str, list[float]] = {}  # other metrics, from the one rank that has the pixels
+
+
+class Spacing(Record):
+    """A solver for fewer steps."""
+
+    solver: Literal["UniPC", "DPM-Solver++"]
+    order: int
+    shift: float  # above 1, the steps move towards high noise
+
+    def __str__(self) -> str:
+        return f"{self.solver} at order {self.order}, shift {self.shift:g}"
 
 
 class TrialRecord(Record):
@@ -61,9 +76,29 @@ class TrialRecord(Record):
 
     config: str | None
     fewer_steps: int | None
+    spacing: Spacing | None = None
     timed: bool | None = None
     calls: list[str] = []  # the keys of those that it was scored on
     label: str = ""
     kind: str = ""
     own_policy: bool = False
     results: dict[str, ResultRecord] = {}  # by call
+
+
+class Checkpoint(Record):
+    """A point on a learning curve."""
+
+    seconds: float
+    seen: int  # samples, each as often as it was trained on
+    psnr: float  # of the calls to fit on, which training does not see
+
+
+class Training(Record):
+    """How far a plan has been trained."""
+
+    seconds: float = 0.0
+    teaching: float = 0.0  # those spent on making samples
+    finished: float = 0.0  # the latest time limit that it ran to
+    samples: int = 0
+    curve: list[Checkpoint] = []
+    trained: dict[int, Trained] = {}  # by a plan's place in the policy

@@ -21,6 +21,7 @@ from holdover.pipeline.parts import UnsupportedPipeline, bind, check_pipeline, d
 from holdover.pipeline.private import Feature, Pipeline, Scheduler
 from holdover.pipeline.survey import Survey
 from holdover.steps.estimate import Trail
+from holdover.steps.opening import Ask
 from holdover.steps.policy import may_meddle
 from holdover.steps.stepper import Observer, Start
 from holdover.study import progress
@@ -142,6 +143,7 @@ class Runner:
         *,
         share: Share = Share.NEVER,
         start: Start | None = None,
+        ask: Ask | None = None,
         observe: Observer | None = None,
         scheduler: Scheduler = None,
         output_type: str | None = "np",
@@ -150,6 +152,8 @@ class Runner:
         with locked(self.pipe):
             is_pure = self.is_pure(call, engine.config)
             is_shared = share is Share.ALWAYS or (share is Share.IF_EXACT and is_pure)
+            if engine.config.steps is not None and engine.config.steps.adjusted:
+                is_shared = False  # the denoiser's inputs no longer settle its output
             context = (self._era, call.key, is_pure) if is_shared else None
             pipe = self._subject(is_pure, scheduler)
             device = self.device
@@ -162,7 +166,7 @@ class Runner:
 
             def work() -> Any:
                 with suppress(StopRun), _tidying_up(pipe):
-                    return engine.call(pipe, hooks, uncached, bound, start, observe)[0]
+                    return engine.call(pipe, hooks, uncached, bound, start, observe, ask=ask)[0]
                 return None
 
             with Hooks() as hooks, torch.no_grad(), private.no_progress_bar(pipe):

@@ -23,8 +23,9 @@ from holdover.study.calls import Call, step_count
 from holdover.study.folder import Folder, output_name
 from holdover.study.metrics import Metric, frame_errors, pixels
 from holdover.study.ranks import Dealer, Reach
-from holdover.study.records import ResultRecord
+from holdover.study.records import ResultRecord, Spacing
 from holdover.study.references import Reference, References, read_only
+from holdover.study.respacing import respaced
 from holdover.study.runner import Runner, Share, StopRun
 
 _DECLINED = (Kind.MISMATCH, Kind.UNFOLLOWED)
@@ -37,6 +38,7 @@ class Candidate:
     config: Config = UNCACHED
     fewer_steps: int | None = None
     scheduler: private.Scheduler = None
+    spacing: Spacing | None = None
 
     @property
     def has_own_code(self) -> bool:
@@ -50,7 +52,7 @@ class Candidate:
         scheduler = None if self.scheduler is None else describe_scheduler(self.scheduler)
         # In version 1's form, so that saved results are found.
         text = self.config.as_version_1().model_dump_json(exclude={"tuned"})
-        return digest(text, self.fewer_steps, scheduler, None).hex()[:16]
+        return digest(text, self.fewer_steps, scheduler, self.spacing and str(self.spacing)).hex()[:16]
 
     @functools.cached_property
     def whole_key(self) -> str:
@@ -169,7 +171,10 @@ class Scorer:
             self._references.warm_up(reference.call)
         engine = timing or runner.untimed_engine(candidate.config)
         share = Share.NEVER if timing else Share.IF_EXACT
-        done = runner.execute(call, engine, share=share, observe=observe, scheduler=candidate.scheduler)
+        scheduler = candidate.scheduler
+        if candidate.spacing is not None and candidate.fewer_steps is not None:
+            scheduler = respaced(runner.pipe.scheduler, reference.record, candidate.fewer_steps, candidate.spacing)
+        done = runner.execute(call, engine, share=share, observe=observe, scheduler=scheduler)
         kept = self._decoded[latents] if done.output is None else self._keep(reference, done.output, done.trails)
         if may_skip_decoding:
             self._decoded[latents] = kept
@@ -187,6 +192,7 @@ class Scorer:
             notes=[*kept.notes, *(note.text for note in done.notes)],
             features=kept.features,
             config=candidate.whole_key,
+            idle=[name for name, cache in timing.caches.items() if not cache.trace] if timing else [],
         )
 
     def has_run(self, candidate: Candidate, reference: Reference, timed: bool) -> bool:

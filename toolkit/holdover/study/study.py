@@ -18,6 +18,7 @@ from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import StepPolicy
 from holdover.steps.velocity import VelocitySkip
 from holdover.study import progress, targets
+from holdover.study.baseline import best_baseline
 from holdover.study.calls import Call, CallSpec, parse_calls, split, step_count
 from holdover.study.fit.groups import Counts
 from holdover.study.ledger import Ledger
@@ -26,8 +27,9 @@ from holdover.study.ranks import Ranks
 from holdover.study.records import TrajectoryRecord
 from holdover.study.references import Reference
 from holdover.study.scoring import Candidate
+from holdover.study.train.verdict import better_of, check_training
 from holdover.study.trial import Trial
-from holdover.study.tuning import QualityTuning, StepsTuning
+from holdover.study.tuning import Options, QualityTuning, StepsTuning
 from holdover.study.workbench import Workbench, cost
 from holdover.study.workload import Workload, record
 
@@ -195,13 +197,11 @@ class Study:
         """Whether `fewer_steps` can be tried: the calls have a step count, and do not fix their own timesteps."""
         return all(step_count(self.pipe, call) for call in self.test_calls)
 
-    def _measure(self, candidate: Candidate, timed: bool) -> Trial:
-        with self.working():
-            return self._ledger.measure(candidate, timed)
-
     def evaluate(self, config: Config | StepPolicy, *, timed: bool = True) -> Trial:
         """Score a config or policy. Untimed, it shares work with other trials and estimates its speed-up."""
-        return self._measure(_candidate(config), timed)
+        candidate = _candidate(config)
+        with self.working():
+            return self._ledger.measure(candidate, timed)
 
     def sweep(self, configs: Iterable[Config | StepPolicy]) -> Iterator[Trial]:
         """Score each in turn, untimed, computing each distinct beginning of a run once. They share one time limit."""
@@ -221,9 +221,18 @@ class Study:
             chosen = [each for each in unseen if each.reference.call is self.test_calls[call]]
             return self._ledger.score(_candidate(config), chosen or unseen[:1], timed=False)
 
-    def fewer_steps(self, steps: int, *, scheduler: Scheduler = None, timed: bool = True) -> Trial:
-        """The baseline of simply asking for `steps` steps, with the pipeline's scheduler or another."""
-        return self._measure(Candidate(fewer_steps=targets.check_steps(steps), scheduler=scheduler), timed)
+    def fewer_steps(
+        self, steps: int, *, scheduler: Scheduler = None, respace: bool = True, timed: bool = True
+    ) -> Trial:
+        """The baseline of asking for `steps` steps, with the solver, order and shift that suit the calls to fit on.
+
+        With a `scheduler`, or without `respace`, it takes that scheduler or the pipeline's as it is.
+        """
+        candidate = Candidate(fewer_steps=targets.check_steps(steps), scheduler=scheduler)
+        with self.working():
+            if respace and scheduler is None and self.can_shorten:
+                candidate = best_baseline(self._ledger, self.pipe.scheduler, steps)
+            return self._ledger.measure(candidate, timed)
 
     def add_outputs(self, name: str, outputs: Sequence[object], seconds: float, *, kind: str | None = None) -> Trial:
         """Put another tool on the frontier: its images or videos for each of `test_calls`, and its seconds a call."""
@@ -270,24 +279,51 @@ class Study:
         config: Config | None = None,
         time_limit: float | None = None,
         max_seeds: int | None = None,
+        vllm_omni: bool = False,
     ) -> Trial:
         """The cheapest setting under which new requests have a mean of `psnr` dB, or a `share` of them (by default
         0.9) reach `floor` dB; or the best within `steps` steps a trajectory. It is timed.
 
-        `policy` is `FittedPlan` or `VelocitySkip`, and `config` sets the other caches. While the samples are too few
+        `policy` is `FittedPlan` or `VelocitySkip`, which `vllm_omni` keeps to what that server can run. `config` sets
+        the other caches; without it, those that the calls have no use for are left out. While the samples are too few
         to tell, this adds seeds to the test calls, up to `max_seeds`. If it cannot be sure even so, or the target is
         out of reach or of time, it warns and returns the best found, with `reached` false.
         """
         if policy not in (FittedPlan, VelocitySkip):
             raise ValueError("policy must be FittedPlan or VelocitySkip. Try any other with sweep().")
+        if vllm_omni and policy is not VelocitySkip:
+            raise ValueError("vLLM-Omni runs only DreamZero's rule, so vllm_omni=True needs policy=VelocitySkip.")
         target = targets.checked_target(psnr, floor, share, steps)
         max_seeds = targets.check_seeds(self.max_seeds if max_seeds is None else max_seeds)
-        base = config or Config()
+        options = Options(policy, config, vllm_omni)
         with self._working(self._limit(time_limit), skipping=True):
             self._ledger.split.unseen()  # raises before the fit if there will be nothing to score it on
             if isinstance(target, int):
-                return StepsTuning(self, self._bench, base, target).run(policy)
-            return QualityTuning(self, self._bench, base, target, max_seeds).run(policy)
+                return StepsTuning(self, self._bench, options, target).run()
+            return QualityTuning(self, self._bench, options, target, max_seeds).run()
+
+    def train(
+        self,
+        steps: int,
+        later: int | None = None,
+        *,
+        time_limit: float = 600,
+        prompts: Sequence[str] | None = None,
+        config: Config | None = None,
+    ) -> Trial:
+        """Fit a plan as `fit` does, and train offsets to the denoiser's small parameters for each of its steps.
+
+        `time_limit` is the seconds of training that this plan is to have had in all, so a higher one goes on from
+        before. It trains on new seeds, and on `prompts` or else a stock of its own, but never on a test call's prompt.
+        The result is timed, and is the untrained plan if that scores as well.
+        """
+        targets.check_steps(steps)
+        check_training(time_limit, prompts)
+        with self._working(self._limit(), skipping=True):
+            self._ledger.split.unseen()
+            trainer = self._bench.trainer(lambda: self.fit(steps, later), prompts)
+            training = trainer.run(time_limit)
+            return better_of(self._ledger, config, self.fit(steps, later), trainer.plan(), training)
 
     def workloads(self, config: Config | None = None, *, rounds: int = 2) -> dict[str, Workload]:
         """Record each exact cache's lookups over the study's calls, made `rounds` times, to replay under any budget."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
 from statistics import fmean
@@ -15,11 +15,13 @@ from holdover import markup
 from holdover.config import Config, Tuned
 from holdover.files import PathLike
 from holdover.steps.estimate import Estimator
+from holdover.steps.policy import StepPolicy
 from holdover.study import advice, export
 from holdover.study.calls import Call
 from holdover.study.evidence import CONFIDENCE, Evidence, Interval
 from holdover.study.fit.estimator import fit_estimator
 from holdover.study.metrics import PSNR_CAP, Metric, psnr
+from holdover.study.records import Training
 from holdover.study.samples import prompt_of
 from holdover.study.scoring import Candidate, Result
 
@@ -80,6 +82,18 @@ class Trial:
     """The test calls with the new seeds that a search added."""
     floor: float | None = None
     """The floor that `tune` was given."""
+    training: Training | None = None
+    """What `train` did, with its learning curve."""
+    left_out: tuple[str, ...] = ()
+    """The exact caches that its config turns off, since they did nothing."""
+
+    @property
+    def policy(self) -> StepPolicy | None:
+        return None if self.candidate is None else self.candidate.config.steps
+
+    def without_idle_caches(self) -> "Trial":
+        first, *others = (result.record.idle for result in self.test_results)
+        return replace(self, left_out=tuple(name for name in first if all(name in idle for idle in others)))
 
     @property
     def test_results(self) -> list[Result]:
@@ -250,6 +264,11 @@ class Trial:
         seeds = f", with {markup.count(len(self.added_calls), 'added seed')}" if self.added_calls else ""
         yield "Scored on", markup.count(len(self.samples), "unseen sample") + seeds
         yield "Intervals", self._describe_intervals()
+        if self.left_out:
+            yield "Left out", f"The exact caches that did nothing here: {', '.join(self.left_out)}"
+        if self.training is not None:
+            samples = markup.count(self.training.samples, "new sample")
+            yield "Training", f"{markup.duration(self.training.seconds)}, on {samples}"
         if self.estimator is not None:
             yield "Estimates", f"Each call's PSNR, with a rank correlation of {self.estimator.correlation:.2f}"
 

@@ -4,17 +4,19 @@ import dataclasses
 import itertools
 from abc import ABC, abstractmethod
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from holdover import markup
 from holdover.config import Config
 from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import StepPolicy
+from holdover.steps.velocity import VelocitySkip
 from holdover.study import progress, search
 from holdover.study.calls import Call, reseeded
 from holdover.study.confirm import Confirmation, Finding
 from holdover.study.scoring import Candidate
 from holdover.study.targets import Floor, Quality
+from holdover.study.thresholds import Thresholds
 from holdover.study.trial import Trial
 from holdover.study.workbench import Workbench
 
@@ -24,19 +26,26 @@ if TYPE_CHECKING:
 _NO_EVIDENCE = "No setting could be measured on these test calls. Add calls like those that are fitted on."
 
 
-class Tuning(ABC):
-    """One search. `base` sets the other caches."""
+class Options(NamedTuple):
+    policy: type[StepPolicy]
+    config: Config | None  # sets the other caches
+    vllm_omni: bool
 
-    def __init__(self, study: "Study", bench: Workbench, base: Config) -> None:
+
+class Tuning(ABC):
+    """One search."""
+
+    def __init__(self, study: "Study", bench: Workbench, options: Options) -> None:
         self._study = study
         assert bench.ledger is not None
         self._bench = bench
         self._ledger = bench.ledger
-        self._base = base
+        self._options = options
+        self._base = options.config or Config()
         self._tried: list[Trial] = []
 
     @abstractmethod
-    def _search(self, policy: type[StepPolicy]) -> None: ...
+    def _search(self) -> None: ...
 
     @abstractmethod
     def _best(self) -> Trial:
@@ -48,13 +57,26 @@ class Tuning(ABC):
     def _calibrate(self, policy: StepPolicy) -> Trial:
         return self._ledger.score(Candidate(Config(steps=policy)), self._ledger.split.calibration(), timed=False)
 
+    def _thresholds(self) -> Thresholds:
+        return Thresholds(self._calibrate, self._study.cosines, self._study.steps, self._options.vllm_omni)
+
+    def _held(self) -> list[Trial]:
+        """The study's trials of DreamZero's rule that this search may return."""
+        return [
+            trial
+            for trial in self._study.trials
+            if type(trial.policy) is VelocitySkip
+            and trial.has_evidence
+            and not (self._options.vllm_omni and trial.policy.beyond_vllm_omni)
+        ]
+
     def _measure(self, policy: StepPolicy, timed: bool = False, added: tuple[Call, ...] | None = None) -> Trial:
         return self._ledger.measure(Candidate(self._base.replace(steps=policy, tuned=None)), timed, added)
 
-    def run(self, policy: type[StepPolicy]) -> Trial:
+    def run(self) -> Trial:
         remarks = []
         try:
-            self._search(policy)
+            self._search()
             best = self._best()
             assert best.candidate is not None
             best = self._ledger.measure(best.candidate, timed=True, added=best.added_calls)
@@ -68,12 +90,14 @@ class Tuning(ABC):
             remarks.append(shortfall if best.has_evidence else _NO_EVIDENCE)
         if remarks:
             progress.current().warn(" ".join(remarks), progress.TargetMissed)
+        if self._options.config is None:
+            best = best.without_idle_caches()
         return dataclasses.replace(best, reached=not shortfall, remarks=(*remarks, *best.remarks))
 
 
 class StepsTuning(Tuning):
-    def __init__(self, study: "Study", bench: Workbench, base: Config, steps: int) -> None:
-        super().__init__(study, bench, base)
+    def __init__(self, study: "Study", bench: Workbench, options: Options, steps: int) -> None:
+        super().__init__(study, bench, options)
         self._steps = steps
 
     def _fits(self, trial: Trial) -> bool:
@@ -81,12 +105,14 @@ class StepsTuning(Tuning):
         served = [result for result in trial.test_results if not result.record.declined] or trial.results
         return dataclasses.replace(trial, results=served).steps <= self._steps
 
-    def _search(self, policy: type[StepPolicy]) -> None:
-        study = self._study
-        if policy is FittedPlan:
-            self._tried.append(self._measure(study.fit(self._steps), timed=True))
+    def _search(self) -> None:
+        if self._options.policy is FittedPlan:
+            self._tried.append(self._measure(self._study.fit(self._steps), timed=True))
             return
-        for setting in search.thresholds_within(self._calibrate, study.cosines, study.steps, self._steps):
+        held = max(filter(self._fits, self._held()), key=lambda trial: trial.psnr, default=None)
+        if held is not None and held.policy is not None:
+            self._tried.append(self._measure(held.policy))
+        for setting in self._thresholds().within(self._steps):
             self._tried.append(self._measure(setting))
             if self._fits(self._tried[-1]):
                 return
@@ -106,12 +132,14 @@ def _nearest(wanted: object, found: str, best: Trial) -> str:
 
 
 class QualityTuning(Tuning):
-    """Its settings are a plan's step counts, or thresholds. What a study knows already saves work, and nothing more,
-    so a search that is resumed takes the same path.
+    """Its settings are a plan's step counts, or thresholds. For plans, what a study knows already saves work and
+    nothing more, so a search that is resumed takes the same path.
     """
 
-    def __init__(self, study: "Study", bench: Workbench, base: Config, target: Quality, max_seeds: int | None) -> None:
-        super().__init__(study, bench, base)
+    def __init__(
+        self, study: "Study", bench: Workbench, options: Options, target: Quality, max_seeds: int | None
+    ) -> None:
+        super().__init__(study, bench, options)
         self._target = target
         calls = [each.reference.call for each in self._ledger.split.unseen()]
         self._sources = [call for call in calls if call.takes_seeds]
@@ -148,12 +176,12 @@ class QualityTuning(Tuning):
         self._latest[setting] = trial
         return Finding(trial.denoiser_calls, self._target.evidence(trial) if trial.has_evidence else None, seeds)
 
-    def _search(self, policy: type[StepPolicy]) -> None:
+    def _search(self) -> None:
         study = self._study
-        if policy is FittedPlan:
+        if self._options.policy is FittedPlan:
             self._confirmation.run(search.plan_walk(study.steps, study.chunked))
         else:
-            self._confirmation.run(search.threshold_walk(self._calibrate, study.cosines, study.steps, self._target))
+            self._confirmation.run(self._thresholds().walk(self._target, self._held()))
 
     def _best(self) -> Trial:
         return self._latest[self._confirmation.best()]
@@ -179,6 +207,6 @@ class QualityTuning(Tuning):
             f"on only {evidence}. {self._remedy(best)}"
         )
 
-    def run(self, policy: type[StepPolicy]) -> Trial:
+    def run(self) -> Trial:
         floor = self._target.decibels if isinstance(self._target, Floor) else None
-        return dataclasses.replace(super().run(policy), floor=floor)
+        return dataclasses.replace(super().run(), floor=floor)

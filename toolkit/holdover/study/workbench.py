@@ -10,10 +10,12 @@ from holdover.pipeline.devices import hardware
 from holdover.pipeline.parts import denoisers, model_name
 from holdover.pipeline.private import Pipeline
 from holdover.pipeline.ranks import parallel_groups
+from holdover.steps.plan import FittedPlan
 from holdover.steps.request import model_basis
 from holdover.study import progress
 from holdover.study.calls import Call
 from holdover.study.fit.fitter import Fitter, check_followed
+from holdover.study.fit.jumps import Fit
 from holdover.study.folder import Folder
 from holdover.study.ledger import Ledger
 from holdover.study.lineage import Lineage, PipelineChanged
@@ -24,6 +26,8 @@ from holdover.study.runner import Runner
 from holdover.study.scoring import Scorer
 from holdover.study.sharing import SharedWork
 from holdover.study.split import Split
+from holdover.study.train.prompts import training_prompts
+from holdover.study.train.trainer import Trainer, check_trainable
 
 _ATTEMPTS = 3  # a callback may leave a change behind once, and the pipeline then stay as it is
 
@@ -92,6 +96,16 @@ class Workbench:
                         "The pipeline changes whenever it runs, so no reference holds. "
                         "A callback or hook that changes it must change it back by the end of the call."
                     ) from None
+
+    def trainer(self, fit: Callable[[], FittedPlan], prompts: Sequence[str] | None) -> Trainer:
+        """For the plan that `fit` gives, once it is known that there can be one."""
+        assert self.ledger is not None
+        check_trainable(self._runner)
+        calls = self._calls
+        prompts = training_prompts(self._runner.pipe, calls[: self._fit_count], calls[self._fit_count :], prompts)
+        calibration = [each.reference for each in self.ledger.split.calibration()]
+        teaching = Fit(self._runner, self._dealer, calibration, "Fitting a longer plan to learn from")
+        return Trainer(teaching, self._folder, self.lineage.name, fit(), prompts)
 
     def count_missing(self, calls: Sequence[Call]) -> int:
         """The references of these calls that have yet to be run, on all ranks together."""

@@ -8,8 +8,8 @@ import ipywidgets as w
 from holdover import markup
 from holdover.steps.mask import FixedMask
 from holdover.steps.policy import StepPolicy
-from holdover.study.search import threshold_range
 from holdover.study.study import Study
+from holdover.study.thresholds import threshold_range
 from holdover.ui.controls import Controls, labelled
 from holdover.ui.field_controls import FieldControls, NoControls
 from holdover.ui.plan_controls import PlanControls

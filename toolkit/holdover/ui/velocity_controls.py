@@ -9,7 +9,7 @@ import numpy as np
 from traitlets import Bunch
 
 from holdover.steps.velocity import VelocitySkip
-from holdover.study.search import threshold
+from holdover.study.thresholds import threshold
 from holdover.ui.controls import GROWING, Recipe, labelled, set_exactly
 from holdover.ui.field_controls import FieldControls
 from holdover.ui.widgets import Quiet, WidgetGroup

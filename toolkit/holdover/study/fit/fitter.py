@@ -1,9 +1,10 @@
 """A study's plans: fitted when first asked for, and then kept."""
 
 from holdover.exact.keys import digest
-from holdover.steps.plan import FittedPlan, checksum_of
+from holdover.steps.plan import FittedPlan
+from holdover.steps.recipe import checksum_of
 from holdover.study.fit.choice import on_best_paths
-from holdover.study.fit.groups import Counts, make_groups, noise_of
+from holdover.study.fit.groups import Counts, noise_of
 from holdover.study.fit.jumps import Fit, draft_jumps
 from holdover.study.fit.tails import tails_between
 from holdover.study.folder import Folder
@@ -73,7 +74,7 @@ class Fitter:
     def _fit(self, calibration: list[Reference], counts: Counts, draft: bool) -> FittedPlan:
         scheduler = self._runner.pipe.scheduler
         fit = Fit(self._runner, self._dealer, calibration, f"Fitting a {counts.first}-step plan")
-        groups = make_groups(scheduler, self._dealer, calibration, counts)
+        groups = fit.groups(counts)
         if draft:
             draft_jumps(groups)
         else:

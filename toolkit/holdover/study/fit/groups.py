@@ -11,7 +11,7 @@ from torch import Tensor
 from holdover.notes import Mismatch
 from holdover.pipeline.private import Scheduler
 from holdover.steps.noise import Noise, Solver
-from holdover.steps.plan import Plan
+from holdover.steps.recipe import Plan
 from holdover.steps.schedule import Schedule
 from holdover.steps.terms import Mix
 from holdover.study.fit.path import FIRST_RUNG, choose_steps

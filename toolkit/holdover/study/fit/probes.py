@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from holdover.steps.plan import FittedPlan, PlannedTrajectory
+from holdover.steps.plan import FittedPlan
+from holdover.steps.planned import PlannedTrajectory
 from holdover.steps.request import Request
 from holdover.steps.route import Stop
 from holdover.steps.terms import term, term_names

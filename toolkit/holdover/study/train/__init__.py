@@ -1,0 +1,1 @@
+"""Training a plan: offsets inside the frozen denoiser, for each computed step."""
