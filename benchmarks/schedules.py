@@ -12,10 +12,10 @@ from torch import Tensor
 
 import holdover
 from common import race, run_parts, table
-from compare import unseen_calls
 from holdover.engine import UNCACHED
 from holdover.pipeline.private import Pipeline, Scheduler
 from holdover.study.metrics import frame_errors, psnr
+from subjects import other_sentences
 
 CIFAR = "google/ddpm-cifar10-32"
 Requests = dict[str, tuple[Scheduler, dict[str, Any]]]
@@ -48,7 +48,7 @@ _HEADER = ["Between the uncached outputs", "5-step plan", "8-step plan", "Least 
 def demo() -> None:
     pipe, stock = holdover.demo()
     fit = {**stock[0], "prompt": [call["prompt"] for call in stock[:8]]}
-    test = {**stock[0], "seed": 100, "prompt": [call["prompt"] for call in unseen_calls("demo", stock, 16)]}
+    test = {**stock[0], "seed": 100, "prompt": other_sentences(stock)[:16]}
     own = pipe.scheduler
     euler = d.HeliosScheduler.from_config(own.config, scheduler_type="euler")
     even = np.linspace(0.999, 0, 31)[:-1]
@@ -153,7 +153,7 @@ def strengths(steps: int = 4) -> None:
 
 def lengths(steps: int = 6) -> None:
     pipe, stock = holdover.demo()
-    prompts = [call["prompt"] for call in unseen_calls("demo", stock, 8)]
+    prompts = other_sentences(stock)[:8]
     fit = {**stock[0], "prompt": [call["prompt"] for call in stock[:8]]}
     test = {**stock[0], "seed": 100, "prompt": prompts}
 

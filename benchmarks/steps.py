@@ -6,8 +6,9 @@ import numpy as np
 
 import holdover
 from common import run_parts, table
-from compare import count_blocks, unseen_calls
+from compare import count_blocks
 from holdover.steps import plan as plans
+from subjects import other_sentences
 
 
 def cifar() -> None:
@@ -36,7 +37,7 @@ def cifar() -> None:
 def conditions(steps: int = 6) -> None:
     pipe, stock = holdover.demo()
     seen = [call["prompt"] for call in stock[:8]]
-    unseen = {**stock[0], "seed": 100, "prompt": [call["prompt"] for call in unseen_calls("demo", stock, 16)]}
+    unseen = {**stock[0], "seed": 100, "prompt": other_sentences(stock)[:16]}
 
     def study_at(**changes: Any) -> holdover.Study:
         calls = [{**stock[0], "prompt": seen, **changes}, {**unseen, **changes}]

@@ -28,7 +28,7 @@ class Subject(NamedTuple):
     training_prompts: list[str] | None  # none leaves them to the study
 
 
-def _other_sentences(stock: list[Call]) -> list[str]:
+def other_sentences(stock: list[Call]) -> list[str]:
     """The small models know every combination of their prompts' five words."""
     sentences = [call["prompt"].split() for call in stock]
     choices = [sorted({words[position] for words in sentences}) for position in range(5)]
@@ -48,7 +48,7 @@ def load(model: str, count: int) -> Subject:
     prompts = [call["prompt"] for call in stock[CALIBRATION:] if "prompt" in call]
     training = None
     if model == "demo" or model in SMALL:
-        others = _other_sentences(stock)
+        others = other_sentences(stock)
         prompts = others[:_UNSEEN_PROMPTS]
         training = others[_UNSEEN_PROMPTS:]
     unseen = [{**stock[0], "seed": 100 + index} for index in range(count)]

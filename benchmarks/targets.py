@@ -17,13 +17,13 @@ from scipy import stats
 
 import holdover
 from common import machine, table
-from compare import unseen_prompts
 from holdover.files import write_text
 from holdover.study.confirm import Confirmation, Finding
 from holdover.study.evidence import Evidence
 from holdover.study.fit.estimator import fit_estimator, regress_scores
 from holdover.study.search import halved, plan_walk
 from holdover.study.targets import Floor, Mean, Quality
+from subjects import other_sentences
 
 PROMPTS = 48
 SEEDS = 9
@@ -46,7 +46,7 @@ class Pool(NamedTuple):
 def _score_batches(paths: list[Path]) -> None:
     pipe, stock = holdover.demo()
     used = {call["prompt"] for call in stock}
-    prompts = [prompt for prompt in unseen_prompts("demo", stock) if prompt not in used][:PROMPTS]
+    prompts = [prompt for prompt in other_sentences(stock) if prompt not in used][:PROMPTS]
     fitted = holdover.Study(pipe, stock, progress=False)
     plans = [fitted.fit(*counts) for counts in COUNTS]
     for number, (path, start) in enumerate(zip(paths, itertools.cycle(range(0, PROMPTS, BATCH)))):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import types
 
@@ -9,6 +10,7 @@ import transformers
 
 import holdover
 import zoo
+from holdover.study import progress
 
 diffusers.logging.set_verbosity_error()
 transformers.logging.set_verbosity_error()
@@ -54,6 +56,30 @@ def count_calls(module):
     calls = []
     module.register_forward_pre_hook(as_watcher(lambda *_: calls.append(1)))
     return calls
+
+
+@contextlib.contextmanager
+def counting_clock():
+    """A study's clock on which every denoiser call takes a second, so that a time limit is the same anywhere."""
+    seconds = [0]
+    check = progress.check
+
+    def tick():
+        seconds[0] += 1
+        check()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(progress, "now", lambda: seconds[0])
+        patch.setattr(progress, "check", tick)  # which comes before each run, and each denoiser call
+        yield
+
+
+def trained_trial(study, steps=3):
+    """After a few updates, whether or not they helped."""
+    with counting_clock():
+        a_call = study.evaluate(study.fit(steps), timed=False).denoiser_calls
+        study.train(steps, time_limit=18 * (a_call + 1))
+    return next(trial for trial in study.trials if trial.policy is not None and trial.policy.adjusted)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import holdover
 import zoo
-from conftest import EVERYTHING, cached, count_calls, render, same, study_of
+from conftest import EVERYTHING, cached, count_calls, render, same, study_of, trained_trial
 
 
 class Rank(holdover.StepPolicy):
@@ -42,6 +42,12 @@ def shared_study(folder):
     assert len(ran) == 3 * 16 + 2  # half of the references, and a warm-up
     study.tune(steps=4).config.save(folder / f"{dist.get_rank()}.json")
     study.tune(floor=20, share=0.8, max_seeds=8).config.save(folder / f"floor-{dist.get_rank()}.json")
+
+
+def shared_training(folder):
+    pipe, call = zoo.build("wan")
+    trial = trained_trial(study_of(pipe, call, 4, folder=folder / "study"))
+    trial.config.save(folder / f"{dist.get_rank()}.json")
 
 
 def dying_rank(folder):

@@ -7,7 +7,7 @@ import torch
 
 import holdover
 import zoo
-from conftest import EAGER, EVERYTHING, cached, count_calls, render, same, study_of
+from conftest import EAGER, EVERYTHING, cached, count_calls, render, same, study_of, trained_trial
 from holdover.exact import checksums as reading
 from holdover.steps.estimate import Trail
 from test_prefix import check, encoding, prefix, prompts
@@ -43,6 +43,17 @@ def test_a_study_reproduces_under_model_offload():
     pipe.enable_model_cpu_offload()
     trial = study_of(pipe, call).tune(steps=3)
     assert same((cached(pipe, call, trial.config, seed=1)[0][0] * 255).round(), trial.samples[0].output)
+
+
+@pytest.mark.parametrize("name", ["wan", "flux"])
+def test_a_plan_is_trained_with_recomputed_blocks_and_runs_offloaded(name, monkeypatch):
+    monkeypatch.setattr("holdover.study.train.practice.CHECKPOINT_ABOVE", 0)
+    pipe, call = on_gpu(name, torch.bfloat16)
+    config = trained_trial(study_of(pipe, call)).config
+    expected = cached(pipe, call, config, output_type="latent")[0]
+    pipe.enable_sequential_cpu_offload()
+    output, report = cached(pipe, call, config, output_type="latent")
+    assert same(output, expected) and not report.notes
 
 
 def test_a_plans_waits_do_not_grow_with_its_steps():

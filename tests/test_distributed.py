@@ -38,6 +38,14 @@ def test_a_shared_study_equals_a_single_process(wan, tmp_path):
     assert shared.tuned.measured["psnr_mean"] == sure.config.tuned.measured["psnr_mean"]
 
 
+def test_ranks_make_their_own_samples_and_train_one_plan(tmp_path):
+    codes, errors = two_ranks("shared_training", tmp_path)
+    assert codes == [0, 0], errors
+    first, second = (holdover.Config.load(tmp_path / f"{rank}.json") for rank in (0, 1))
+    assert first == second and first.steps.is_trained
+    assert {int(path.name.partition(".")[0].rpartition("-")[2]) % 2 for path in tmp_path.glob("*/lesson-*")} == {0, 1}
+
+
 def test_when_a_rank_dies_the_other_stops_and_finished_work_is_kept(wan, tmp_path):
     codes, errors = two_ranks("dying_rank", tmp_path)
     assert codes == [1, -signal.SIGKILL] and "Another rank stopped" in errors

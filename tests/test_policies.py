@@ -10,7 +10,7 @@ import torch
 
 import holdover
 from holdover import FixedMask, VelocitySkip
-from holdover.study.fit.path import GROWTH, POWER, choose_steps
+from holdover.study.fit.path import LADDER, choose_steps
 from holdover.study.fit.solve import solve
 from holdover.study.recording import gram
 
@@ -126,12 +126,12 @@ def test_the_path_is_the_shortest(seed):
         return missed.norm() / latents[-1].norm()
 
     def cost(path):
-        growth = [(GROWTH * error(step, step, steps)).exp() for step in range(steps)] + [1]
+        growth = [(LADDER[seed].growth * error(step, step, steps)).exp() for step in range(steps)] + [1]
         edges = zip([0, *path], path, [*path[1:], steps], strict=False)
-        return float(sum((error(*edge) * growth[edge[2]]) ** POWER for edge in edges))
+        return float(sum((error(*edge) * growth[edge[2]]) ** LADDER[seed].power for edge in edges))
 
     paths = [(0, *rest) for rest in itertools.combinations(range(1, steps), 3) if set(forced) <= set(rest)]
-    chosen = choose_steps(gram([*latents, *velocities]), 4, forced)
+    chosen = choose_steps(gram([*latents, *velocities]), 4, forced, rung=seed)
     assert chosen in paths and cost(chosen) == pytest.approx(min(map(cost, paths)), rel=1e-3)
 
 

@@ -71,7 +71,7 @@ def fingerprint(model: nn.Module, portable: bool) -> Fingerprint:
             weights.append((name, tuple(tensor.shape), tensor.stride(), tensor.dtype, checksum))
         batch.clear()
 
-    for named in held_weights(parts):
+    for named in held_weights(parts, chained=False):  # saved work is named without those
         batch.append(named)
         if len(batch) == 32:  # weights that are offloaded to disk may not fit in memory together
             read_batch()

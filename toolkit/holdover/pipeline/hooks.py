@@ -74,6 +74,12 @@ def _swap(obj: object, method: str, handler: Handler) -> Callable[[], None]:
     return undo
 
 
+@functools.cache
+def _twin(base: type) -> type:
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (base,), {SLOT: True, **names})
+
+
 def _shadow(obj: object, method: str, handler: Handler) -> Callable[[], None]:
     """As `_swap`, for a method that the user has replaced on the instance, where it hides the class's."""
     patch = vars(obj)[method]
@@ -105,6 +111,11 @@ class Hooks(ExitStack):
         on_instance = method != "__call__" and method in vars(obj)
         install = _shadow if on_instance else _swap
         self.callback(install(obj, method, gate))
+
+    def disguise(self, obj: object) -> None:
+        """Give it a class that acts as its own does, so that `torch.compile` traces it afresh."""
+        self.callback(object.__setattr__, obj, "__class__", type(obj))
+        object.__setattr__(obj, "__class__", _twin(type(obj)))
 
     def call_pipeline(self, forward: Forward, call: inspect.BoundArguments) -> Any:
         """Make the pipeline call. `call_site` reads the stack no further than this frame."""

@@ -1,6 +1,6 @@
 """Where a model's weights are: on its device, or offloaded in one of several ways."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -41,8 +41,15 @@ def _in_files(parts: Iterable[nn.Module]) -> dict[int, tuple[str, str]]:
     }
 
 
+def _weights_map(part: nn.Module, chained: bool) -> Mapping[str, Tensor] | None:
+    """Where sequential offload keeps a module's weights. The model's own hook is a chain of two."""
+    hook = private.accelerate_hook(part)
+    hooks = getattr(hook, "hooks", [hook]) if chained else [hook]
+    return next((each.weights_map for each in hooks if getattr(each, "weights_map", None) is not None), None)
+
+
 def held_weights(
-    parts: dict[str, nn.Module], buffers: bool = True, only: Container[str] | None = None
+    parts: dict[str, nn.Module], buffers: bool = True, only: Container[str] | None = None, chained: bool = True
 ) -> Iterator[tuple[str, Tensor]]:
     """The parameters and buffers of these named modules, fetched one by one from wherever offloading keeps them."""
     in_files = _in_files(parts.values())
@@ -57,6 +64,6 @@ def held_weights(
                 with safe_open(file, "pt") as opened:
                     weight = opened.get_tensor(key)
             elif weight.is_meta:
-                offloaded = getattr(private.accelerate_hook(part), "weights_map", None)
+                offloaded = _weights_map(part, chained)
                 weight = weight if offloaded is None else offloaded[name]
             yield f"{path}.{name}", weight

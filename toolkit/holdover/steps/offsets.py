@@ -85,10 +85,7 @@ class _Slot(NamedTuple):
     owner: nn.Module
     name: str
     held: Tensor | None  # none for a layer without a bias
-
-
-def _pass_on(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-    return forward(*args, **kwargs)
+    passes_flag: bool  # sequential offload makes each parameter anew, with the `requires_grad` of what it finds
 
 
 class Slots:
@@ -116,7 +113,9 @@ class Slots:
             is_bare = value is None and name == "bias" and paths[whole] in parts
             if not (is_bare or (value is not None and value.numel() == size)):
                 raise Mismatch(f"this model has no {whole} of {size} values")
-            self._slots.append(_Slot(start, parts[paths[whole]], name, value))
+            own = getattr(parts[paths[whole]], name, None)
+            passes_flag = own is not None and own.is_meta and own.requires_grad
+            self._slots.append(_Slot(start, parts[paths[whole]], name, value, passes_flag))
 
     def _kind(self, slot: _Slot, given: Tensor) -> tuple[torch.device, torch.dtype]:
         """Where and how a parameter is held while its module runs."""
@@ -145,7 +144,7 @@ class Slots:
         with Hooks() as hooks:
             if self._is_compiled:  # its guards miss a new attribute, and notice a new class
                 for owner in {slot.owner for slot in self._slots}:
-                    hooks.intercept(owner, _pass_on)
+                    hooks.disguise(owner)
             try:
                 for slot, value in zip(self._slots, sums, strict=True):
                     vars(slot.owner)[slot.name] = value
@@ -156,12 +155,8 @@ class Slots:
 
 
 def _shaped(slot: _Slot, flat: Tensor) -> Tensor:
-    if slot.held is None or (slot.held.ndim == 1 and type(slot.held) is nn.Parameter):
-        return flat
-    value = flat.view(slot.held.shape)
-    if type(slot.held) is nn.Parameter:
-        return value
-    return value.requires_grad_(getattr(slot.owner, slot.name).requires_grad)  # sequential offload copies the flag
+    value = flat if slot.held is None or slot.held.ndim == 1 else flat.view(slot.held.shape)
+    return value.requires_grad_() if slot.passes_flag else value
 
 
 def slots_by_model(survey: Overview, sizes: dict[str, int]) -> dict[nn.Module, Slots]:

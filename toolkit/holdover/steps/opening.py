@@ -33,20 +33,21 @@ class Opening:
         is_moved = getattr(self._facts.survey.pipe.scheduler, "begin_index", None) or conditions.get("denoising_start")
         return bool(is_moved) or conditions.get("strength", 1) != 1
 
-    def _decide(self, ask: Ask, given: list[Tensor]) -> Prelude | None:
+    def _decide(self, ask: Ask, values: list[Any]) -> Prelude | None:
         scheduler = self._facts.survey.pipe.scheduler
-        can_be_opened = any(map(self._is_first_timestep, given))
+        can_be_opened = any(map(self._is_first_timestep, tensors(*values)))
         if not can_be_opened and (self._may_start_part_way() or getattr(scheduler, "timesteps", None) is None):
             return None
         schedule = Schedule.read(scheduler, scheduler.timesteps[0], {})
-        shape = tuple(given[0].shape[1:])
+        samples = next(value for value in values if tensors(value))
+        shape = tuple(samples.shape[1:] if isinstance(samples, Tensor) else tensors(samples)[0].shape)
         received = foreseen_conditions(self._facts.call, self._facts.conditions)
         return ask(Request(schedule, schedule in self._earlier, shape, received, self._facts, True, can_be_opened))
 
     def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Those for a model's call in the first step."""
         if self._ask is not None:
-            self.prelude = self._decide(self._ask, tensors(*args, *kwargs.values())) or self.prelude
+            self.prelude = self._decide(self._ask, [*args, *kwargs.values()]) or self.prelude
             self._ask = None
         timestep = self.prelude.timestep
         if timestep is None:

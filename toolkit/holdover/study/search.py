@@ -9,7 +9,7 @@ from holdover.study.confirm import Gap, Walk
 
 def halved(steps: int) -> int:
     """Steps for the later chunks of a video. Their history settles the layout, so they often need about half."""
-    return (steps + 1) // 2
+    return max(1, steps // 2)
 
 
 def plan_walk(total: int, chunked: bool) -> Walk[tuple[int, int]]:

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -73,11 +72,14 @@ class Thresholds:
         return policies[min(first, len(policies) - 1)]
 
     def _calibrate(self, countdowns: list[int], tests: Sequence[Callable[[Trial], bool]]) -> None:
-        """Try DreamZero's setting, choose the options, and find where each of the `tests` turns true."""
+        """Try DreamZero's setting. Find where each of the `tests` turns true, and again with any options that help."""
         self._trial(VelocitySkip())
-        like = self._with_best_options(self._bisect(VelocitySkip(), countdowns[len(countdowns) // 2], tests[0]))
-        for countdown, test in itertools.product(countdowns, tests):
-            self._bisect(like, countdown, test)
+        for test in tests:
+            found = [self._bisect(VelocitySkip(), countdown, test) for countdown in countdowns]
+            best = max(found, key=self._worth)
+            if (like := self._with_best_options(best)) != best:
+                for countdown in countdowns:
+                    self._bisect(like, countdown, test)
 
     def within(self, steps: int) -> list[VelocitySkip]:
         """Settings for a number of steps, in the order to try them."""

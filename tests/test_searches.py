@@ -1,0 +1,89 @@
+"""What `tune` searches and leaves out, and the baseline that it is compared with."""
+
+import math
+import random
+
+import pytest
+
+import holdover
+import zoo
+from conftest import EVERYTHING, cached, same, study_of
+from holdover import VelocitySkip
+from holdover.study.records import Spacing
+from holdover.study.respacing import best_spacing, respaced
+
+
+@pytest.fixture(scope="module")
+def demo():
+    pipe, calls = holdover.demo()
+    calls = [{**call, "num_frames": 4, "num_inference_steps": 24} for call in calls[:2]]
+    return holdover.Study(pipe, calls, progress=False)
+
+
+def test_dreamzeros_options_are_searched_unless_vllm_omni_is_to_run_it(demo):
+    free = demo.tune(steps=10, policy=VelocitySkip)
+    bound = demo.tune(steps=10, policy=VelocitySkip, vllm_omni=True)
+    assert free.psnr >= bound.psnr and max(free.steps, bound.steps) <= 10
+    assert bound.config.to_vllm_omni()["cache_backend"] == "step_cache"
+    with pytest.raises(ValueError, match="vllm_omni=True"):
+        free.config.to_vllm_omni()
+    with pytest.raises(ValueError, match="needs policy=VelocitySkip"):
+        demo.tune(steps=10, vllm_omni=True)
+
+
+def test_a_search_returns_no_less_than_a_trial_that_the_study_holds(wan, monkeypatch):
+    study = study_of(*wan, 4)
+    held = study.evaluate(VelocitySkip(thresholds=(0.5, -1.0), countdowns=(1, 1), compute_last=1), timed=False)
+    monkeypatch.setattr("holdover.study.thresholds.threshold", lambda log_gap: 1.0)  # so it finds nothing itself
+    monkeypatch.setattr("holdover.study.thresholds.Thresholds.within", lambda self, steps: [])
+    assert study.tune(steps=math.ceil(held.steps), policy=VelocitySkip).policy == held.policy
+    assert study.tune(psnr=held.worst() - 10, policy=VelocitySkip).steps <= held.steps
+
+
+def test_tune_leaves_out_the_caches_that_did_nothing_unless_they_were_asked_for(sd):
+    study = study_of(*sd)
+    trial = study.tune(steps=3)
+    config = trial.config
+    assert (config.cross_attention, config.projections) == (None, None) and config.encoders is not None
+    assert "cross_attention, projections" in repr(trial)
+    assert same(cached(*sd, config)[0], cached(*sd, EVERYTHING.replace(steps=config.steps))[0])
+    assert study.tune(steps=3, config=holdover.Config()).config.projections is not None
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_search_for_a_spacing_finds_the_top_of_one_hill(seed):
+    draw = random.Random(seed)
+    top = Spacing(
+        solver=draw.choice(["UniPC", "DPM-Solver++"]), order=draw.choice([1, 2]), shift=2 ** draw.uniform(-3, 3)
+    )
+    asked = []
+
+    def psnr(spacing):
+        asked.append(spacing)
+        return (spacing.solver == top.solver and spacing.order == top.order) - abs(math.log(spacing.shift / top.shift))
+
+    found = best_spacing(psnr)
+    assert (found.solver, found.order) == (top.solver, top.order) and 0.8 < found.shift / top.shift < 1.25
+    assert len(asked) == len(set(asked)) <= 12
+
+
+@pytest.mark.parametrize("name", ["sd", "sdxl", "flux", "sd3", "qwen_image"])
+def test_a_first_order_solver_at_every_step_is_the_uncached_run(name):
+    pipe, call = zoo.build(name)
+    study = study_of(pipe, call)
+    solver = respaced(pipe.scheduler, study.references[0].record, 8, Spacing(solver="DPM-Solver++", order=1, shift=1))
+    assert study.fewer_steps(8, scheduler=solver).psnr > 45
+
+
+@pytest.mark.parametrize("name", zoo.BUILDERS)
+def test_every_pipeline_has_a_baseline_that_costs_what_it_says(name):
+    study = study_of(*zoo.build(name))
+    trial = study.fewer_steps(4, timed=False)
+    plain = study.fewer_steps(4, respace=False, timed=False)
+    assert trial.steps == plain.steps == 4 and trial.kind == plain.kind and not trial.notes
+
+
+def test_a_respaced_baseline_is_kept_in_the_folder(sd, tmp_path):
+    trial = study_of(*sd, folder=tmp_path).fewer_steps(3)
+    (restored,) = study_of(*sd, folder=tmp_path).prepare().trials
+    assert trial.candidate.spacing is not None and (restored.candidate, restored.psnr) == (trial.candidate, trial.psnr)
