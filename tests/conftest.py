@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import types
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -104,3 +105,14 @@ def wan():
 @pytest.fixture
 def ddim():
     return zoo.build("ddim")
+
+
+@pytest.fixture(scope="module")
+def small_sd():
+    """A study on trained weights."""
+    folder = Path(__file__).parents[1] / "benchmarks/models"
+    prompts = (folder / "prompts.txt").read_text().splitlines()
+    pipe, _ = holdover.load(folder / "small-sd")
+    call = {"num_inference_steps": 24, "guidance_scale": 3.0}
+    calls = [{**call, "prompt": prompts[:6], "seed": 0}, {**call, "prompt": prompts[6:] * 8, "seed": 1}]
+    return holdover.Study(pipe, calls, fit=[0], progress=False)

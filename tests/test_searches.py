@@ -13,22 +13,28 @@ from holdover.study.records import Spacing
 from holdover.study.respacing import best_spacing, respaced
 
 
-@pytest.fixture(scope="module")
-def demo():
-    pipe, calls = holdover.demo()
-    calls = [{**call, "num_frames": 4, "num_inference_steps": 24} for call in calls[:2]]
-    return holdover.Study(pipe, calls, progress=False)
+def test_on_trained_weights_a_measured_path_beats_the_first_one(small_sd, monkeypatch):
+    measured = small_sd.evaluate(small_sd.fit(5), timed=False)
+    monkeypatch.setattr("holdover.study.fit.choice.LADDER", [])
+    monkeypatch.setattr("holdover.study.fit.fitter.METHOD", None)
+    assert measured.psnr > small_sd.evaluate(small_sd.fit(5), timed=False).psnr + 1
 
 
-def test_dreamzeros_options_are_searched_unless_vllm_omni_is_to_run_it(demo):
-    free = demo.tune(steps=10, policy=VelocitySkip)
-    bound = demo.tune(steps=10, policy=VelocitySkip, vllm_omni=True)
-    assert free.psnr >= bound.psnr and max(free.steps, bound.steps) <= 10
+def test_on_trained_weights_the_respaced_baseline_beats_plain_fewer_steps(small_sd):
+    respaced = small_sd.fewer_steps(8, timed=False)
+    assert respaced.psnr > small_sd.fewer_steps(8, respace=False, timed=False).psnr + 3
+    assert respaced.steps == 8 and "shift" in respaced.label
+
+
+def test_dreamzeros_options_are_searched_unless_vllm_omni_is_to_run_it(small_sd):
+    free = small_sd.tune(steps=10, policy=VelocitySkip)
+    bound = small_sd.tune(steps=10, policy=VelocitySkip, vllm_omni=True)
+    assert free.psnr > bound.psnr and max(free.steps, bound.steps) <= 10
     assert bound.config.to_vllm_omni()["cache_backend"] == "step_cache"
     with pytest.raises(ValueError, match="vllm_omni=True"):
         free.config.to_vllm_omni()
     with pytest.raises(ValueError, match="needs policy=VelocitySkip"):
-        demo.tune(steps=10, vllm_omni=True)
+        small_sd.tune(steps=10, vllm_omni=True)
 
 
 def test_a_search_returns_no_less_than_a_trial_that_the_study_holds(wan, monkeypatch):

@@ -1,6 +1,5 @@
 """`Study.train`: its samples, its time limit, and what it gains."""
 
-from pathlib import Path
 
 import diffusers
 import pytest
@@ -15,30 +14,6 @@ from holdover.study.calls import Call
 from holdover.study.train import practice, pupil, units
 from holdover.study.train.prompts import training_prompts
 from test_attach import OFFLOADS
-
-SMALL_SD = Path(__file__).parents[1] / "benchmarks/models/small-sd"
-
-
-@pytest.fixture(scope="module")
-def small_sd():
-    prompts = (SMALL_SD.parent / "prompts.txt").read_text().splitlines()
-    pipe, _ = holdover.load(SMALL_SD)
-    call = {"num_inference_steps": 24, "guidance_scale": 3.0}
-    calls = [{**call, "prompt": prompts[:6], "seed": 0}, {**call, "prompt": prompts[6:] * 8, "seed": 1}]
-    return holdover.Study(pipe, calls, fit=[0], progress=False)
-
-
-def test_on_trained_weights_a_measured_path_beats_the_first_one(small_sd, monkeypatch):
-    measured = small_sd.evaluate(small_sd.fit(5), timed=False)
-    monkeypatch.setattr("holdover.study.fit.choice.LADDER", [])
-    monkeypatch.setattr("holdover.study.fit.fitter.METHOD", None)
-    assert measured.psnr > small_sd.evaluate(small_sd.fit(5), timed=False).psnr + 1
-
-
-def test_on_trained_weights_the_respaced_baseline_beats_plain_fewer_steps(small_sd):
-    respaced = small_sd.fewer_steps(8, timed=False)
-    assert respaced.psnr > small_sd.fewer_steps(8, respace=False, timed=False).psnr + 3
-    assert respaced.steps == 8 and "shift" in respaced.label
 
 
 def test_on_trained_weights_it_gains_on_unseen_prompts(small_sd):

@@ -114,8 +114,9 @@ class Hooks(ExitStack):
 
     def disguise(self, obj: object) -> None:
         """Give it a class that acts as its own does, so that `torch.compile` traces it afresh."""
-        self.callback(object.__setattr__, obj, "__class__", type(obj))
-        object.__setattr__(obj, "__class__", _twin(type(obj)))
+        base: Any = type(obj)
+        self.callback(object.__setattr__, obj, "__class__", base)
+        object.__setattr__(obj, "__class__", _twin(base))
 
     def call_pipeline(self, forward: Forward, call: inspect.BoundArguments) -> Any:
         """Make the pipeline call. `call_site` reads the stack no further than this frame."""
