@@ -34,6 +34,7 @@ from holdover.steps.recipe import Plan
 from holdover.steps.request import Request, model_basis
 from holdover.steps.schedule import Schedule
 from prefix import encode_only, layerwise, prompts
+from training import added_time, one_lesson
 
 PERIOD = 4  # a plan computes every fourth step
 # Steps, and other changes to the call.
@@ -185,6 +186,20 @@ def loading(device: torch.device, small: bool) -> None:
     )
 
 
+def training(name: str, args: argparse.Namespace, device: torch.device) -> list[str]:
+    """One lesson of a 4-step plan."""
+    pipe, call = build(name, args, device)
+    call["num_inference_steps"] = 4 * PERIOD
+    plan = timing_plan(pipe, call)
+    peak = "-"
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    trained, seconds = timed(lambda: one_lesson(pipe, call, plan), device)
+    if device.type == "cuda":
+        peak = f"{torch.cuda.max_memory_allocated() / 1e9:.1f}"
+    return [name, peak, f"{seconds:.1f}", f"{added_time(pipe, call, trained, rounds=3):.3f}"]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--small", action="store_true")
@@ -200,6 +215,25 @@ def main() -> int:
     failed = device.type == "cuda" and subprocess.run(tests).returncode != 0
     loading(device, args.small)
 
+    def training_rows() -> Iterator[list[str]]:
+        for name in [args.model] if args.model else ["Wan 1.3B", "Flux"]:
+            yield guarded(name, functools.partial(training, name, args, device))
+
+    def guarded(name: str, work: Callable[[], list[str]]) -> list[str]:
+        nonlocal failed
+        try:
+            return work()
+        except Exception:  # such as running out of memory, which should not cost the other rows
+            traceback.print_exc()
+            failed = True
+            return [name, "failed"]
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def timings(name: str, compiled: bool) -> list[str]:
+        return [name, *measure(*build(name, args, device), device, compiled)]
+
     def rows() -> Iterator[list[str]]:
         nonlocal failed
         names = [args.model] if args.model else [name for name in CASES if not (args.small and "," in name)]
@@ -210,16 +244,11 @@ def main() -> int:
                 continue
             # Compiling is the first thing to go when time is short.
             compiled = left > 40 * (len(names) - done) + 60 and "," not in name
-            try:
-                row = [name, *measure(*build(name, args, device), device, compiled)]
-            except Exception:  # such as running out of memory, which should not cost the other rows
-                traceback.print_exc()
-                row = [name, "failed"]
+            row = guarded(name, functools.partial(timings, name, compiled))
             failed = failed or "True" not in row
             yield row
-            gc.collect()
-            torch.cuda.empty_cache()
 
+    table(["Training", "Peak GB", "Seconds a lesson", "Trained plan's time over untrained"], training_rows())
     table(HEADER, rows())
     return int(failed)
 

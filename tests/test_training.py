@@ -1,6 +1,5 @@
 """`Study.train`: its samples, its time limit, and what it gains."""
 
-
 import diffusers
 import pytest
 import torch

@@ -96,7 +96,8 @@ class Lessons:
     def _file(self, number: int) -> str:
         return f"lesson-{self._name}-{number}"
 
-    def _blank(self, number: int) -> Lesson:
+    def blank(self, number: int) -> Lesson:
+        """Its call, without the latents to aim at."""
         calibration = self._fit.calibration
         source = calibration[number % len(calibration)]
         seed = int.from_bytes(digest(source.call.key, "lesson", number)[:6])
@@ -113,7 +114,7 @@ class Lessons:
 
     def make(self) -> None:
         number = next(self._numbers)
-        lesson = self._blank(number)
+        lesson = self.blank(number)
         indices = itertools.count()
 
         def start(request: Request) -> _Taught:
@@ -132,7 +133,7 @@ class Lessons:
         if not self._folder.is_intact(name):
             self.made.remove(number)
             return None
-        return self._blank(number)._replace(latents=dict(self._folder.tensors(name)))
+        return self.blank(number)._replace(latents=dict(self._folder.tensors(name)))
 
     def samples(self) -> int:
         return sum(lesson.samples for lesson in map(self.get, list(self.made)) if lesson is not None)

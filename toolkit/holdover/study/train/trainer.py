@@ -136,21 +136,20 @@ class Trainer:
                 self._save(seconds=now, trained=pupil.trained())
             self._check(seen)
 
+    def _pupil(self) -> Pupil:
+        runner = self._fit.runner
+        measured = self._ranks.gather(lambda: measure_units(runner, self._lessons.blank(0)))
+        units = {name: Unit(*unit) for name, unit in measured[0].items()}
+        return Pupil(runner, self._groups, units, {place: self._state.trained.get(place) for place in self._places})
+
     def run(self, limit: float) -> Training:
         """Until `limit` seconds have been spent on this plan in all."""
-        if max(self._state.seconds, self._state.finished) >= limit:
+        if self._state.finished >= limit:
             return self._state
-        runner = self._fit.runner
         with torch.compiler.set_stance("force_eager"), torch.inference_mode(False):
             if not self._state.curve:
                 self._check(seen=0)
-            a_check = self._state.curve[0].seconds
             self._teach(limit)
-            units = self._ranks.gather(lambda: measure_units(runner, self._fit.calibration[0]))[0]
-            begun = {place: self._state.trained.get(place) for place in self._places}
-            self._learn(
-                Pupil(runner, self._groups, {name: Unit(*unit) for name, unit in units.items()}, begun), limit, a_check
-            )
-        samples = sum(self._ranks.gather(self._lessons.samples))
-        self._save(finished=limit, samples=samples)
+            self._learn(self._pupil(), limit, a_check=self._state.curve[0].seconds)
+        self._save(finished=limit, samples=sum(self._ranks.gather(self._lessons.samples)))
         return self._state

@@ -13,8 +13,8 @@ from holdover.steps.mask import FixedMask
 from holdover.steps.offsets import slot_name
 from holdover.steps.policy import Trajectory
 from holdover.steps.request import Request
-from holdover.study.references import Reference
 from holdover.study.runner import Runner
+from holdover.study.train.lessons import Lesson
 
 MOST_VALUES = 2**20  # for each step, which keeps a config small
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -51,7 +51,7 @@ def _first_and_last(request: Request) -> Trajectory:
     return FixedMask(mask="R".ljust(steps - 1, "S").ljust(steps, "R")).start(steps)
 
 
-def measure_units(runner: Runner, reference: Reference) -> dict[str, Unit]:
+def measure_units(runner: Runner, lesson: Lesson) -> dict[str, Unit]:
     """Of the modules that a call really uses. Past the limit, the widest are left out."""
     found: dict[str, Unit] = {}
 
@@ -67,7 +67,7 @@ def measure_units(runner: Runner, reference: Reference) -> dict[str, Unit]:
             for path, module in trainable_modules(survey.parts(model)).items():
                 if private.own_tensors(module):
                     hooks.intercept(module, functools.partial(note, part, path, module))
-        runner.execute(reference.call, runner.untimed_engine(), start=_first_and_last)
+        runner.execute(lesson.call, runner.untimed_engine(), start=_first_and_last, observe=lesson.stop_at_end)
     total = 0
     for name in sorted(found, key=lambda name: found[name].size):
         total += found[name].size
