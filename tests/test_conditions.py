@@ -189,7 +189,7 @@ def test_on_trained_weights_another_condition_is_no_worse_than_fewer_steps(demo_
     study = demo_studies(**asked)
     trial = study.evaluate(demo_studies(**fitted).fit(5), timed=False)
     assert trial.steps == (5 if is_served else 24)
-    assert trial.psnr > study.fewer_steps(5, timed=False).psnr
+    assert trial.psnr > study.fewer_steps(5, respace=False, timed=False).psnr
 
 
 def terms(plan):

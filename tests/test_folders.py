@@ -111,7 +111,7 @@ from conftest import EAGER, study_of
 study = study_of(*zoo.build("sd"), folder=sys.argv[1], memory_limit=0)
 study.evaluate(EAGER, timed=False)
 os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
-study.fewer_steps(3)
+study.fewer_steps(3, respace=False)
 """
 
 
@@ -125,7 +125,7 @@ def test_what_a_killed_study_left_is_removed_by_the_next(sd, tmp_path, monkeypat
     status = subprocess.call([sys.executable, "-c", KILLED, folder], cwd=Path(__file__).parent, env=environment)
     (left,) = set(temporary.glob("holdover-*")) - kept
     assert status == -signal.SIGKILL and list(left.rglob("*.safetensors")) and list(folder.glob(".*.partial"))
-    study_of(*sd, folder=folder).fewer_steps(3)
+    study_of(*sd, folder=folder).fewer_steps(3, respace=False)
     assert not left.exists() and not list(folder.glob(".*.partial"))
     assert all(path.exists() for path in kept) and alive.references[0].output().any()
 

@@ -200,7 +200,7 @@ def test_a_fit_leaves_out_what_inpainting_overwrites(monkeypatch):
         return study_of(*zoo.build("sd_inpaint"), 4).tune(steps=3).psnr
 
     on_the_painted_part = score()
-    monkeypatch.setattr("holdover.study.fit.jumps._left_alone", lambda *_: None)
+    monkeypatch.setattr("holdover.study.fit.probes._left_alone", lambda *_: None)
     assert on_the_painted_part > score() + 3
 
 

@@ -271,7 +271,7 @@ def test_the_cost_is_estimated_after_the_first_reference(ddim, capsys):
 def test_baselines_rows_and_files(wan, tmp_path):
     pipe, call = wan
     study = study_of(pipe, call)
-    fewer = study.fewer_steps(4)
+    fewer = study.fewer_steps(4, respace=False)
     other = study.add_outputs("Other tool", [render(pipe, call, seed=1, num_inference_steps=4)], seconds=0.5)
     assert fewer.denoiser_calls == 8 and other.psnr == fewer.psnr and other.seconds == 0.5
     assert [(row["trial"], row["seed"]) for row in study.rows()] == [("Uncached, 4 steps", 1), ("Other tool", 1)]

@@ -85,6 +85,18 @@ def test_it_trains_under_model_offload_and_compile(wan, change):
     assert trained_trial(study_of(*wan)).config.steps.plans[0].trained == expected
 
 
+def test_a_callback_sees_no_gradients(sd):
+    pipe, call = sd
+    seen = set()
+
+    def preview(pipe, step, timestep, tensors):
+        seen.add(torch.is_grad_enabled() or tensors["latents"].requires_grad)
+        return {}
+
+    trial = trained_trial(study_of(pipe, {**call, "callback_on_step_end": preview}))
+    assert seen == {False} and trial.policy.plans[0].trained.offsets(torch.device("cpu")).any()
+
+
 def test_it_trains_in_bfloat16():
     trained = trained_trial(study_of(*zoo.build("flux", torch.bfloat16))).config.steps.plans[0].trained
     assert trained.offsets(torch.device("cpu")).any(1).all()

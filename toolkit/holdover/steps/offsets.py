@@ -20,6 +20,7 @@ from holdover.pipeline.hooks import Args, Forward, Hooks, Kwargs
 from holdover.pipeline.overview import Overview
 from holdover.pipeline.parts import denoisers
 from holdover.pipeline.placement import held_weights
+from holdover.pipeline.targets import Parts
 from holdover.pipeline.values import tensors
 from holdover.settings import Settings
 from holdover.steps.terms import Mix
@@ -81,11 +82,30 @@ def slot_name(part: str, path: str, name: str) -> str:
 
 
 class _Slot(NamedTuple):
-    start: int  # its place among all slots
+    place: int  # among the parameters of all models
     owner: nn.Module
     name: str
     held: Tensor | None  # none for a layer without a bias
-    passes_flag: bool  # sequential offload makes each parameter anew, with the `requires_grad` of what it finds
+
+
+def _places(part: str, parts: Parts, sizes: dict[str, int]) -> dict[int, tuple[str, str]]:
+    """The path of the module, and the name in it, of each parameter that belongs to this model."""
+    found = {}
+    for place, whole in enumerate(sizes):
+        owner, _, name = whole.rpartition(".")
+        model, _, path = owner.partition(".")
+        if model == part:
+            found[place] = (path + _WRAPPED if path + _WRAPPED in parts else path, name)
+    return found
+
+
+def _is_offloaded_and_flagged(slot: _Slot) -> bool:
+    own = getattr(slot.owner, slot.name, None)
+    return own is not None and own.is_meta and own.requires_grad
+
+
+def _shaped(slot: _Slot, flat: Tensor) -> Tensor:
+    return flat if slot.held is None or slot.held.ndim == 1 else flat.view(slot.held.shape)
 
 
 class Slots:
@@ -99,23 +119,16 @@ class Slots:
         self._slots: list[_Slot] = []
         self._base: Tensor | None = None
         self._kinds: list[tuple[torch.device, torch.dtype]] = []
-        paths = {}
-        for whole in sizes:
-            owner, _, path = whole.rpartition(".")[0].partition(".")
-            if owner == part:
-                paths[whole] = path + _WRAPPED if path + _WRAPPED in parts else path
-        held = dict(held_weights(parts, only={f"{path}.{whole.rpartition('.')[2]}" for whole, path in paths.items()}))
-        for start, (whole, size) in enumerate(sizes.items()):
-            if whole not in paths:
-                continue
-            name = whole.rpartition(".")[2]
-            value = held.get(f"{paths[whole]}.{name}")
-            is_bare = value is None and name == "bias" and paths[whole] in parts
-            if not (is_bare or (value is not None and value.numel() == size)):
-                raise Mismatch(f"this model has no {whole} of {size} values")
-            own = getattr(parts[paths[whole]], name, None)
-            passes_flag = own is not None and own.is_meta and own.requires_grad
-            self._slots.append(_Slot(start, parts[paths[whole]], name, value, passes_flag))
+        places = _places(part, parts, sizes)
+        held = dict(held_weights(parts, only={f"{path}.{name}" for path, name in places.values()}))
+        for place, (path, name) in places.items():
+            value = held.get(f"{path}.{name}")
+            fits = (path in parts and name == "bias") if value is None else value.numel() == self._sizes[place]
+            if not fits:
+                raise Mismatch(f"this model has no {path}.{name} of {self._sizes[place]} values")
+            self._slots.append(_Slot(place, parts[path], name, value))
+        # Sequential offload makes each parameter anew, with the `requires_grad` of what it finds under its name.
+        self._flagged = [at for at, slot in enumerate(self._slots) if _is_offloaded_and_flagged(slot)]
 
     def _kind(self, slot: _Slot, given: Tensor) -> tuple[torch.device, torch.dtype]:
         """Where and how a parameter is held while its module runs."""
@@ -131,13 +144,15 @@ class Slots:
             pieces = list(torch.zeros_like(offsets).split(self._sizes))
             for slot in self._slots:
                 if slot.held is not None:
-                    pieces[slot.start] = slot.held.detach().reshape(-1).to(offsets)
+                    pieces[slot.place] = slot.held.detach().reshape(-1).to(offsets)
             self._base = torch.cat(pieces)
             self._kinds = [self._kind(slot, given) for slot in self._slots]
         total = self._base + offsets
         by_kind = {kind: total.to(*kind).split(self._sizes) for kind in set(self._kinds)}
-        flat = [by_kind[kind][slot.start] for slot, kind in zip(self._slots, self._kinds, strict=True)]
-        return list(map(_shaped, self._slots, flat))
+        sums = [_shaped(slot, by_kind[kind][slot.place]) for slot, kind in zip(self._slots, self._kinds, strict=True)]
+        for at in self._flagged:
+            sums[at].requires_grad_()
+        return sums
 
     @contextmanager
     def showing(self, sums: list[Tensor]) -> Iterator[None]:
@@ -152,11 +167,6 @@ class Slots:
             finally:
                 for slot in self._slots:
                     vars(slot.owner).pop(slot.name, None)
-
-
-def _shaped(slot: _Slot, flat: Tensor) -> Tensor:
-    value = flat if slot.held is None or slot.held.ndim == 1 else flat.view(slot.held.shape)
-    return value.requires_grad_() if slot.passes_flag else value
 
 
 def slots_by_model(survey: Overview, sizes: dict[str, int]) -> dict[nn.Module, Slots]:

@@ -4,7 +4,7 @@ from holdover.exact.keys import digest
 from holdover.steps.plan import FittedPlan
 from holdover.steps.recipe import checksum_of
 from holdover.study.fit.choice import on_best_paths
-from holdover.study.fit.groups import Counts, noise_of
+from holdover.study.fit.groups import Counts, Group, noise_of
 from holdover.study.fit.jumps import Fit, draft_jumps
 from holdover.study.fit.tails import tails_between
 from holdover.study.folder import Folder
@@ -74,16 +74,14 @@ class Fitter:
     def _fit(self, calibration: list[Reference], counts: Counts, draft: bool) -> FittedPlan:
         scheduler = self._runner.pipe.scheduler
         fit = Fit(self._runner, self._dealer, calibration, f"Fitting a {counts.first}-step plan")
-        groups = fit.groups(counts)
-        if draft:
-            draft_jumps(groups)
-        else:
-            groups = on_best_paths(fit, groups)
+
+        def fitted(groups: list[Group]) -> list[Group]:
+            return draft_jumps(groups) if draft else on_best_paths(fit, groups)
+
+        groups = fitted(fit.groups(counts))
         is_simple = all(len(reference.trajectories) == 1 for reference in calibration)
-        tails = list(tails_between(scheduler, groups, counts.first)) if is_simple else []
-        fit_jumps = draft_jumps if draft else fit.jumps
-        for tail in tails:  # a run can serve only one plan
-            fit_jumps([tail])
+        unfitted = tails_between(scheduler, groups, counts.first) if is_simple else ()
+        tails = [fitted([tail])[0] for tail in unfitted]  # a run can serve only one plan
         plans = tuple(group.plan() for group in [*groups, *tails])
         calls = [reference.call.key for reference in calibration]
         samples = [mark for reference in calibration for mark in marks_of(reference.record.samples)]

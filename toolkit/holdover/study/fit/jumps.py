@@ -155,7 +155,7 @@ class Fit:
         return Score(fmean(itertools.chain(*scores)), -fmean(itertools.chain(*final_errors)))
 
 
-def draft_jumps(groups: list[Group]) -> None:
+def draft_jumps(groups: list[Group]) -> list[Group]:
     """An open-loop fit from the Gram matrix alone. It runs no model, and scores a few decibels below `Fit.jumps`."""
     for group in groups:
         ends = [*group.computed[1:], group.steps]
@@ -166,3 +166,4 @@ def draft_jumps(groups: list[Group]) -> None:
             at = torch.tensor(list(rows.values()))
             weights = regress(group.products[at[:, None], at], group.products[at, ends[jump], None])
             group.mixes.append(dict(zip(rows, weights[:, 0].tolist(), strict=True)))
+    return groups

@@ -32,6 +32,7 @@ class Compared(PlannedTrajectory):
         route = policy.own_route(plan, request, group.offset)
         super().__init__(policy, plan, [Stop(0), *route] if group.offset else route, group.offset + plan.steps)
         self.needs_conditional = True
+        self._lead_in = int(group.offset > 0)  # a jump that lands on the recorded latent where a tail starts
         self._anchor = group.anchor
         self._recorded = recorded
         self._blank = blank
@@ -50,6 +51,12 @@ class Compared(PlannedTrajectory):
 
     def next_stop(self) -> Stop | None:
         return None if self.step == 1 else super().next_stop()  # the second pass shows what the pipeline overwrites
+
+    def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
+        if index >= self._lead_in:
+            return super().jump(index - self._lead_in, terms)
+        self.forget()
+        return self._recorded(self.step).to(terms["stepped"], copy=True)
 
     def _counted(self, row: Tensor) -> Tensor:
         if self._left_alone is not None:
@@ -87,7 +94,6 @@ class Probe(Compared):
         found: Callable[[list[str], Tensor], None],
     ) -> None:
         super().__init__(group, request, recorded, blank)
-        self._lead_in = int(group.offset > 0)  # a jump that lands on the recorded latent where a tail starts
         self._wanted = len(group.mixes)
         self._is_done = not group.is_open
         self._found = found
@@ -106,11 +112,7 @@ class Probe(Compared):
         return stepped
 
     def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
-        index -= self._lead_in
-        if index < 0:
-            self.forget()
-            return self._recorded(self.step).to(terms["stepped"], copy=True)
-        if index < self._wanted:
+        if index < self._lead_in + self._wanted:
             return super().jump(index, terms)
         self._is_done = True
         self._found(*self.products(terms))

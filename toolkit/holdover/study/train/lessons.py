@@ -87,13 +87,12 @@ class Lessons:
         self._groups = groups
         self._prompts = prompts
         self._teachers: list[Group] = []
-        self._numbers = itertools.count(fit.ranks.rank, fit.ranks.size)
-        self.made: list[int] = []
-        while self._file(number := next(self._numbers)) in folder:
-            self.made.append(number)
-        self._numbers = itertools.count(number, fit.ranks.size)
+        ranks = fit.ranks
+        saved = {int(file.rpartition("-")[2]) for file in folder.names(self._file(""))}
+        self.made = sorted(number for number in saved if number % ranks.size == ranks.rank)
+        self._numbers = (number for number in itertools.count(ranks.rank, ranks.size) if number not in saved)
 
-    def _file(self, number: int) -> str:
+    def _file(self, number: int | str) -> str:
         return f"lesson-{self._name}-{number}"
 
     def blank(self, number: int) -> Lesson:

@@ -1,7 +1,7 @@
 """One lesson under the plan in training, inside the pipeline's own loop.
 
-Gradients are on from a computed step's first denoiser call until its jump, so they follow the pipeline's own guidance.
-They end at that step's inputs.
+Gradients are on from a step's first denoiser call until the solver has stepped, so they follow the pipeline's own
+guidance. They end at that step's inputs.
 """
 
 from collections.abc import Iterator
@@ -66,7 +66,6 @@ class Tape:
 
     def backward(self, number: int, loss: Tensor) -> None:
         """Add to the gradient of a step's values, and end that step."""
-        torch.set_grad_enabled(False)
         if self._outputs and loss.requires_grad:
             slopes = torch.autograd.grad(loss, self._leaves, retain_graph=True, materialize_grads=True)
             with ExitStack() as stack:
@@ -87,12 +86,20 @@ class Practice(Compared):
         self._tape = tape
         self._found = found
 
+    def next_latent(
+        self, latent: Tensor, stepped: Tensor, clean: Tensor | None = None, conditional: Tensor | None = None
+    ) -> Tensor:
+        torch.set_grad_enabled(True)
+        stepped = super().next_latent(latent, stepped, clean, conditional)
+        torch.set_grad_enabled(False)  # for the rest of the loop, and any callback
+        return stepped.detach() if stepped.requires_grad else stepped
+
     def jump(self, index: int, terms: dict[str, Tensor]) -> Tensor:
         mixed = super().jump(index, terms)
         errors = self.errors(mixed).clamp_min(1e-12)
         self._tape.backward(index, errors.log().mean())  # which aims at the mean PSNR
         names, products = self.products(terms)
-        errors = errors.cpu().double()
+        errors = errors.detach().cpu().double()
         shares = 1 / (errors + errors.median() / 100)
         self._found.append((names, torch.tensordot(shares, products, 1)))
-        return mixed.detach()
+        return mixed

@@ -71,27 +71,21 @@ class Trainer:
         plans = tuple(each.model_copy(update={"trained": trained.get(at)}) for at, each in enumerate(self._plan.plans))
         return self._plan.model_copy(update={"plans": plans, "checksum": checksum_of(plans)})
 
-    def _check(self, seen: int) -> float:
-        """Add a point to the learning curve, and return the seconds that it took."""
-        began = self._elapsed()
+    def _check(self, seen: int) -> None:
+        """Add a point to the learning curve."""
         psnr = fmean(self._fit.scores(Config(steps=self.plan())))
         now = max(self._ranks.gather(self._elapsed))
         self._save(seconds=now, curve=[*self._state.curve, Checkpoint(seconds=now, seen=seen, psnr=psnr)])
-        return now - began
 
     def _teach(self, limit: float) -> None:
-        def count() -> int:
-            return min(self._ranks.gather(lambda: len(self._lessons.made)))
-
-        def make() -> float:
+        def make() -> None:
             while not self._lessons.made or self._elapsed() < end:
                 self._lessons.make()
                 progress.current().reach(self._elapsed())
-            return self._elapsed()
 
         began = self._elapsed()
         wanted = TEACHING * limit - self._state.teaching
-        if count() and wanted <= 0:
+        if all(self._ranks.gather(lambda: bool(self._lessons.made))) and wanted <= 0:
             return
         end = began + wanted
         try:
@@ -113,7 +107,8 @@ class Trainer:
     def _learn(self, pupil: Pupil, limit: float, a_check: float) -> None:
         lessons = self._shuffled()
         seen = self._state.curve[-1].seen
-        began = now = self._state.seconds
+        began = self._state.seconds
+        now = began
         end = limit - a_check
         spacing = max((end - began) / _CHECKS, a_check / _CHECKING)
 
