@@ -90,9 +90,14 @@ class Plan(Method):
         uneven = [{"steps": count, "later": halved(count)} for count in counts]
         return even + uneven  # the two families that `tune` searches
 
+    @functools.cached_property
+    def exported(self) -> holdover.Config:
+        """With the exact caches that `tune` leaves on."""
+        return self.plans.tune(steps=self.counts(0.08)[0]).config
+
     @contextlib.contextmanager
     def attached(self, policy: holdover.StepPolicy | None) -> Iterator[Call]:
-        with holdover.attach(self.pipe, holdover.Config(steps=policy)):
+        with holdover.attach(self.pipe, self.exported.replace(steps=policy, tuned=None)):
             yield {}
 
     def enabled(self, **setting: Any) -> contextlib.AbstractContextManager[Call]:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import holdover
 import zoo
+from holdover.study.metrics import psnr
 from conftest import EAGER, cached, render, same, study_of
 from holdover import Config, FixedMask
 
@@ -149,7 +150,7 @@ def test_other_samplers_give_finite_output_and_an_honest_figure(sd, scheduler):
     trial = study_of(pipe, call).tune(steps=5)
     output, report = cached(pipe, call, trial.config, seed=1)
     error = np.mean((np.rint(output * 255.0) - np.rint(render(pipe, call, seed=1) * 255.0)) ** 2)
-    assert report.steps_computed == 5 and trial.psnr == pytest.approx(10 * np.log10(255**2 / error), abs=0.01)
+    assert report.steps_computed == 5 and trial.psnr == pytest.approx(psnr(error), abs=0.01)
     noisy = isinstance(pipe.scheduler, d.EulerAncestralDiscreteScheduler | d.DDPMScheduler | d.LCMScheduler)
     assert any("fresh noise" in note for note in trial.notes) == noisy
 

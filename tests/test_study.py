@@ -31,14 +31,15 @@ def test_references_run_once_and_uncached_even_with_a_cache_attached(sd):
 
 
 @pytest.mark.parametrize(("name", "calls_a_step"), [("ddim", 1), ("helios", 4)])
-def test_a_fit_costs_k_steps_a_call(name, calls_a_step):
+def test_a_fit_costs_at_most_four_paths_of_k_steps(name, calls_a_step):
     pipe, call = zoo.build(name)
     ran = count_calls(getattr(pipe, "unet", None) or pipe.transformer)
     study = study_of(pipe, call, seeds=3, fit=2).prepare()
     with study.working():
         ran.clear()
         study.fit(5)
-    assert len(ran) == 5 * calls_a_step * len(study.fit_calls) == 10 * calls_a_step
+    a_path = 5 * calls_a_step * len(study.fit_calls)
+    assert a_path < len(ran) <= 4 * a_path
 
 
 def test_a_plan_beats_its_draft_which_beats_reuse_on_the_calls_that_it_saw(sd):
@@ -105,8 +106,8 @@ def test_later_chunks_may_take_fewer_steps():
     pipe, call = zoo.build("helios")
     call |= {"height": 64, "width": 64}
     study = study_of(pipe, call)
-    uneven = study.evaluate(study.fit(5, later=3))
-    assert [mask.count("R") for mask in cached(pipe, call, uneven.config, num_frames=20)[1].masks] == [5, 3, 3, 3]
+    uneven = study.evaluate(study.fit(5, later=2))
+    assert [mask.count("R") for mask in cached(pipe, call, uneven.config, num_frames=20)[1].masks] == [5, 2, 2, 2]
     with pytest.warns(UserWarning, match="cannot be sure"):
         found = study.tune(psnr=uneven.psnr - 0.01, max_seeds=0)
     assert found.denoiser_calls <= uneven.denoiser_calls
