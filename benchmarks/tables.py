@@ -4,15 +4,16 @@ To publish a new run of compare.py, copy its comparison.json there, and run this
 """
 
 import argparse
+import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from holdover import plots
 from holdover.files import replacing, write_text
-from holdover.study.standings import LEVELS, Point, at_cost, at_quality
+from holdover.study.standings import LEVELS, Point, at_cost, at_quality, work_ratio_interval
 
 ROOT = Path(__file__).parents[1]
 SCORES = ROOT / "data/comparison.json"
@@ -21,8 +22,9 @@ BEGIN = "<!-- begin: python benchmarks/tables.py --write -->"
 END = "<!-- end: python benchmarks/tables.py --write -->"
 
 OURS = "Holdover"
+TRAINED = "Holdover, trained"
 SOLVERS = ("Fewer steps", "Fewer steps, multistep")  # every other peer is a cache
-TITLES = {"demo": "Demo Helios", "ddpm-cifar10-32": "CIFAR-10"}
+TITLES = {"demo": "Demo Helios", "ddpm-cifar10-32": "CIFAR-10", "small-sd": "Small SD", "small-flux": "Small Flux"}
 README_LEVEL = 35
 MISSING = "-"
 
@@ -73,17 +75,17 @@ def leanest(standings: Standings, among: Iterable[str]) -> str:
 
 
 def peers(standings: Standings) -> list[str]:
-    return [name for name in standings if name != OURS]
+    return [name for name in standings if name not in (OURS, TRAINED)]
 
 
 def caches(standings: Standings) -> list[str]:
     return [name for name in peers(standings) if name not in SOLVERS]
 
 
-def work_ratio(standings: Standings, among: Iterable[str]) -> float:
+def work_ratio(standings: Standings, among: Iterable[str], ours: str = OURS) -> float:
     """The least work among some methods, over Holdover's."""
     best = leanest(standings, among)
-    return standings[best]["steps"] / standings[OURS]["steps"]
+    return standings[best]["steps"] / standings[ours]["steps"]
 
 
 def cell(standings: Standings, name: str, figure: str, unit: str = "") -> str:
@@ -102,51 +104,63 @@ def methods_table(model: str, methods: Methods) -> str:
     scored = [name for name, result in methods.items() if result["points"]]
     rows = []
     for name in sorted(scored, key=work_from_the_top):
-        label = f"**{name}**" if name == OURS else name
+        label = f"**{name}**" if name in (OURS, TRAINED) else name
         work = [cell(standings, name, "steps") for standings in levels]
         speedups = [cell(standings, name, "speedup", "x") for standings in levels]
-        rows.append([label, *work, *speedups])
+        calls = len(methods[name]["points"][0]["psnr"])
+        rows.append([label, str(calls), *work, *speedups])
     work_headings = [f"Work, {level} dB" for level in LEVELS]
     speedup_headings = [f"Speed-up, {level} dB" for level in LEVELS]
-    return markdown([title(model), *work_headings, *speedup_headings], rows)
+    return markdown([title(model), "Calls", *work_headings, *speedup_headings], rows)
 
 
-def best_peer_column(methods: Methods, level: float) -> dict[str, str]:
-    """Holdover against the peer that needs the least work, by row. It is empty unless both reach the level."""
-    standings = standings_at(methods, level)
-    rivals = peers(standings)
-    if OURS not in standings or not rivals:
-        return {}
-    best = leanest(standings, rivals)
-    ours = standings[OURS]
-    peer = standings[best]
-    at_peers_work = at_cost(methods[OURS]["points"], peer["steps"])
-    fastest = max(standings[name]["speedup"] for name in rivals)
-    other_caches = caches(standings)
-    cache_ratio = f"{work_ratio(standings, other_caches):.2f}x" if other_caches else MISSING
-    column = {
-        "Best peer": best,
-        "**Its work over Holdover's**": f"{work_ratio(standings, rivals):.2f}x",
-        "Best other cache's work over Holdover's": cache_ratio,
-        "Fastest peer's time over Holdover's": f"{ours['speedup'] / fastest:.2f}x",
-    }
-    for tail, label in {"p10": "10th percentile", "worst": "Worst sample"}.items():
-        column[f"{label}: best peer"] = f"{peer[tail]:.1f}"
-        column[f"{label}: Holdover, same mean"] = f"{ours[tail]:.1f}"
-        column[f"{label}: Holdover, same work"] = f"{at_peers_work[tail]:.1f}"
-    return column
+class Contest(NamedTuple):
+    """One of our methods, and the peer that needs the least work, at a level that both reach."""
+
+    name: str
+    level: float
+    methods: Methods
+    standings: Standings
+    ours: str
+    peer: str
+
+
+def contests(results: Results, ours: str) -> Iterator[Contest]:
+    for (model, methods), level in itertools.product(results.items(), LEVELS):
+        standings = standings_at(methods, level)
+        if ours in standings and peers(standings):
+            name = f"{title(model)}, {level} dB"
+            yield Contest(name, level, methods, standings, ours, leanest(standings, peers(standings)))
+
+
+def ratios(contest: Contest) -> list[str]:
+    """Of work, with its interval, and of time."""
+    _, level, methods, standings, ours, peer = contest
+    low, high = work_ratio_interval(methods[peer]["points"], methods[ours]["points"], level)
+    fastest = max(standings[name]["speedup"] for name in peers(standings))
+    work = f"**{work_ratio(standings, [peer], ours):.2f}x** ({low:.2f} to {high:.2f})"
+    return [work, f"{standings[ours]['speedup'] / fastest:.2f}x"]
 
 
 def best_peer_table(results: Results) -> str:
-    columns = {}
-    for model, methods in results.items():
-        for level in LEVELS:
-            column = best_peer_column(methods, level)
-            if column:
-                columns[f"{title(model)}, {level} dB"] = column
-    labels = next(iter(columns.values()), {})
-    rows = [[label, *(column[label] for column in columns.values())] for label in labels]
-    return markdown(["Against the best peer", *columns], rows)
+    trained = {contest.name: contest for contest in contests(results, TRAINED)}
+    rows = []
+    for contest in contests(results, OURS):
+        with_training = [MISSING] * 3
+        if contest.name in trained:
+            with_training = [*ratios(trained[contest.name]), f"{contest.methods[TRAINED]['minutes']:g}"]
+        rows.append([contest.name, contest.peer, *ratios(contest), *with_training])
+    header = ["Its work over a plan's", "Time", "Over a trained plan's", "Time", "Minutes of training"]
+    return markdown(["Against the best peer", "Best peer", *header], rows)
+
+
+def tails_table(results: Results) -> str:
+    rows = []
+    for name, _, methods, standings, ours, peer in contests(results, OURS):
+        at_peers_work = at_cost(methods[ours]["points"], standings[peer]["steps"])
+        columns = (standings[peer], standings[ours], at_peers_work)
+        rows.append([name, *(f"{each['p10']:.1f}, {each['worst']:.1f}" for each in columns)])
+    return markdown(["10th percentile, and worst sample", "Best peer", "Plan, same mean", "Plan, same work"], rows)
 
 
 def fit_table(results: Results) -> str:
@@ -166,33 +180,28 @@ def fit_table(results: Results) -> str:
 def comparison_tables(results: Results) -> str:
     """The tables of the benchmarks page, which compare.py also prints after a run."""
     tables = [methods_table(model, methods) for model, methods in results.items()]
-    tables += [best_peer_table(results), fit_table(results)]
+    tables += [best_peer_table(results), tails_table(results), fit_table(results)]
     return "\n\n".join(table for table in tables if table)
+
+
+def ratio_range(results: Results, ours: str) -> str:
+    every = [work_ratio(each.standings, [each.peer], ours) for each in contests(results, ours)]
+    return f"{min(every):.1f} to {max(every):.1f}"
 
 
 def readme_results(results: Results) -> str:
     """The range of the ratio of work over all models and levels, and a table of one level."""
-    ratios = []
     rows = []
     for model, methods in results.items():
-        by_level = {level: standings_at(methods, level) for level in LEVELS}
-        ratios += [work_ratio(standings, peers(standings)) for standings in by_level.values()]
-        standings = by_level[README_LEVEL]
-        shown = [OURS, leanest(standings, standings.keys() & SOLVERS), leanest(standings, caches(standings))]
-        work = [cell(standings, name, "steps") for name in shown]
-        ratio = work_ratio(standings, peers(standings))
-        rows.append([title(model), *work, f"**{ratio:.1f}x**"])
+        standings = standings_at(methods, README_LEVEL)
+        shown = [OURS, TRAINED, leanest(standings, standings.keys() & SOLVERS), leanest(standings, caches(standings))]
+        rows.append([title(model), *(cell(standings, name, "steps") for name in shown)])
     headline = (
-        f"A fitted plan needs **{min(ratios):.1f} to {max(ratios):.1f} times less denoiser work** than the best "
-        f"alternative, at a mean PSNR of {min(LEVELS)} to {max(LEVELS)} dB\nagainst the uncached output."
+        f"A fitted plan needs **{ratio_range(results, OURS)} times less denoiser work** than the best alternative, "
+        f"at a mean PSNR of {min(LEVELS)} to {max(LEVELS)} dB\nagainst the uncached output. "
+        f"A trained plan needs **{ratio_range(results, TRAINED)} times less**, where it has been measured."
     )
-    header = [
-        f"Steps' work at {README_LEVEL} dB",
-        OURS,
-        "Best solver with fewer steps",
-        "Best other cache",
-        "Best alternative over Holdover",
-    ]
+    header = [f"Steps' work at {README_LEVEL} dB", "Plan", "Trained plan", "Best re-spaced solver", "Best other cache"]
     return f"{headline}\n\n{markdown(header, rows)}"
 
 

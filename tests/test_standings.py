@@ -3,9 +3,10 @@
 import importlib.util
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from holdover.study.standings import at_cost, at_quality, best_points
+from holdover.study.standings import at_cost, at_quality, best_points, work_ratio_interval
 
 POINTS = [
     {"steps": 4, "speedup": 10, "psnr": [25, 35]},
@@ -25,6 +26,16 @@ def tables():
 def test_cost_is_interpolated_on_a_log_scale_along_the_frontier():
     assert at_quality(POINTS, 35) == pytest.approx({"steps": 8, "speedup": 5, "mean": 35, "p10": 32.2, "worst": 31.5})
     assert at_cost(POINTS, 8) == pytest.approx({"mean": 35, "p10": 32.2, "worst": 31.5})
+
+
+def test_the_interval_of_a_ratio_narrows_with_more_calls_and_pairs_them():
+    def points(steps, noise):
+        return [{"steps": count, "psnr": list(mean + noise)} for count, mean in zip(steps, (30, 40), strict=True)]
+
+    first, second = np.random.default_rng(0).normal(0, 3, (2, 400))
+    assert work_ratio_interval(points((8, 16), first), points((4, 8), first), 35) == pytest.approx((2, 2))
+    few, many = (work_ratio_interval(points((8, 16), first[:n]), points((4, 8), second[:n]), 35) for n in (25, 400))
+    assert many[0] < 2 < many[1] and few[1] - few[0] > 2 * (many[1] - many[0])
 
 
 def test_nothing_is_extrapolated():

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import holdover
 import zoo
-from holdover.study.metrics import psnr
 from conftest import EAGER, cached, render, same, study_of
 from holdover import Config, FixedMask
+from holdover.study.metrics import psnr
 
 
 class Branches(d.DiffusionPipeline):

@@ -83,24 +83,26 @@ def frontier(
 def standings(results: Mapping[str, Mapping[str, Any]], cost: str = "speedup") -> Figure:
     """Each method's frontier on each model, from the file that the comparison benchmark writes."""
     every_name = {name for methods in results.values() for name in methods}
-    names = sorted(every_name, key=lambda name: (name != "Holdover", name))
-    every_look = itertools.cycle([*_LOOKS.values(), *_SPARE_LOOKS, (INK, "<")])
+    names = sorted(every_name, key=lambda name: (not name.startswith("Holdover"), name))
+    every_look = itertools.cycle([*_LOOKS.values(), *_SPARE_LOOKS, (INK, "<"), ("#8b5a2b", ">"), ("#5f7f1f", "d")])
     looks = dict(zip(names, every_look, strict=False))
     tick_format = "{x:g}x" if cost == "speedup" else "{x:g}"
     xlabel = "Wall-clock speed-up" if cost == "speedup" else "Steps' worth of denoiser work"
 
-    figure = new_plot(5 * len(results), 4.6)
-    grid = figure.subplots(1, len(results), squeeze=False)[0]
-    for axes, (model, methods) in zip(grid, results.items(), strict=True):
+    columns = min(2, len(results))
+    rows = -(-len(results) // columns)
+    figure = new_plot(5 * columns, 0.9 + 3.7 * rows)
+    for place, (model, methods) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
         for name, method in methods.items():
             front = best_points(method["points"], cost)
             costs = [point[cost] for point in front]
             means = [np.mean(point["psnr"]) for point in front]
             colour, marker = looks[name]
-            linewidth = 2.2 if name == "Holdover" else 1
+            linewidth = 2.2 if name.startswith("Holdover") else 1
             axes.plot(costs, means, color=colour, marker=marker, linewidth=linewidth, markersize=4.5)
         _log_axis(axes, tick_format)
         style(axes, xlabel, "Mean PSNR (dB)", model)
     handles = [Line2D([], [], color=colour, marker=marker, markersize=4.5) for colour, marker in looks.values()]
-    figure.legend(handles, names, loc="outside lower center", ncols=5, frameon=False, fontsize=8.5)
+    figure.legend(handles, names, loc="outside lower center", ncols=2 * columns, frameon=False, fontsize=8.5)
     return figure

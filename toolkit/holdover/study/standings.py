@@ -8,6 +8,7 @@ import numpy as np
 from holdover.study.front import pareto_front
 
 LEVELS = (30, 35, 40)  # of mean PSNR, in dB
+_DRAWS = 1000
 
 
 class Point(TypedDict):
@@ -73,3 +74,18 @@ def at_cost(points: Sequence[Point], steps: float) -> dict[str, float]:
     front = best_points(points, "steps")
     log_steps = np.log([point["steps"] for point in front])
     return {name: float(np.interp(np.log(steps), log_steps, values)) for name, values in _scores(front).items()}
+
+
+def work_ratio_interval(theirs: Sequence[Point], ours: Sequence[Point], level: float) -> tuple[float, float]:
+    """A 90% interval for their work over ours at a mean PSNR, by drawing again from the calls that both scored."""
+    calls = min(len(point["psnr"]) for point in (*theirs, *ours))
+    draws = np.random.default_rng(0).integers(calls, size=(_DRAWS, calls))
+
+    def log_work(points: Sequence[Point]) -> np.ndarray:
+        front = best_points(points, "steps")
+        means = np.array([np.array(point["psnr"])[draws].mean(1) for point in front]).T
+        log_steps = np.log([point["steps"] for point in front])
+        return np.array([np.interp(level, np.maximum.accumulate(each), log_steps) for each in means])
+
+    low, high = np.exp(np.percentile(log_work(theirs) - log_work(ours), [5, 95]))
+    return float(low), float(high)

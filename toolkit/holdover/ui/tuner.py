@@ -267,18 +267,19 @@ class Tuner(w.VBox):
             self.study.fewer_steps(max(1, round(trial.steps)), timed=False)
 
     def _confirm(self) -> None:
-        """Once a choice has settled: what fewer steps would give, and its real time."""
+        """Once a choice has settled: its real time, and what fewer steps would give."""
         trial = self.trial
         if trial is None or self.results.previewing:
             return
         if trial.candidate is None or trial.kind == FEWER_STEPS:
             return
+        if not trial.timed:
+            trial = self.study.evaluate(trial.candidate.config)
+            self._show(trial)
         trials_before = len(self.study.trials)
         self._score_baseline(trial)
         if len(self.study.trials) > trials_before:
             self._show(trial)
-        if not trial.timed:
-            self._show(self.study.evaluate(trial.candidate.config))
 
     def _sweep(self) -> None:
         for recipe in self.picker.chosen.sweep():
