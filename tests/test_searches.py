@@ -53,6 +53,7 @@ def test_tune_leaves_out_the_caches_that_did_nothing_unless_they_were_asked_for(
     assert (config.cross_attention, config.projections) == (None, None) and config.encoders is not None
     assert "cross_attention, projections" in repr(trial)
     assert same(cached(*sd, config)[0], cached(*sd, EVERYTHING.replace(steps=config.steps))[0])
+    assert study.evaluate(config).config == config and len(study.trials) == 1
     assert study.tune(steps=3, config=holdover.Config()).config.projections is not None
 
 

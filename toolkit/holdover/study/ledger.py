@@ -121,10 +121,23 @@ class Ledger:
         """The trial on the test calls and just the `added` seeds, or by default all that it has been scored on."""
         if candidate.has_own_code:
             return self._measure_own_code(candidate, timed)
+        if (fuller := self._with_idle_caches(candidate)) is not None:
+            return self.measure(fuller, timed, added).without_idle_caches()
         entered = self._measure_at_least(candidate, timed, added or ())
         if added is None or _keys(added) == _keys(entered.added_calls):
             return entered
         return self._score_unseen(candidate, entered.timed, added)
+
+    def _with_idle_caches(self, candidate: Candidate) -> Candidate | None:
+        """An entered one that this is the same as, but for exact caches that did nothing. `tune` leaves those out."""
+        if candidate.key in self.trials or candidate.config.steps is None:
+            return None
+        for trial in self.trials.values():
+            if trial.candidate is not None and trial.policy == candidate.config.steps:
+                idle = trial.without_idle_caches().left_out
+                if idle and trial.candidate.config.replace(**dict.fromkeys(idle)) == candidate.config:
+                    return trial.candidate
+        return None
 
     def _measure_at_least(self, candidate: Candidate, timed: bool, added: Sequence[Call]) -> Trial:
         """An entered trial only ever gains seeds and a timing."""

@@ -30,7 +30,7 @@ def advice(trial: Trial, trials: list[Trial]) -> list[str]:
     best = max(rivals, key=lambda rival: rival.psnr, default=None)
     if best is None or best.psnr < trial.psnr - 0.5:
         return []
-    return [f"Simply asking for {best.steps:.0f} steps does as well or better: {best.psnr:.1f} dB with no cache."]
+    return [f"Fewer steps do as well or better with no cache: {best.psnr:.1f} dB from “{best.label}”."]
 
 
 def _sample_label(number: int, sample: Sample) -> str:
