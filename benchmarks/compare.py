@@ -46,7 +46,8 @@ def count_blocks(denoiser: torch.nn.Module) -> CallCounter:
         return next(part for part in block.modules() if isinstance(part, torch.nn.Linear | torch.nn.Conv2d))
 
     blocks = of_class("FeedForward", "GLUMBConv") or of_class("ResnetBlock2D")
-    return CallCounter(map(first_layer, blocks))
+    single_streams = [block.get_submodule("proj_mlp") for block in of_class("FluxSingleTransformerBlock")]
+    return CallCounter([*map(first_layer, blocks), *single_streams])
 
 
 class Run(NamedTuple):

@@ -218,7 +218,8 @@ class TaylorSeer(DiffusersCache):
     def settings(self) -> list[Setting]:
         second_order = grid(cache_interval=[3, 4, 5, 6, 8, 10], disable_cache_before_step=[1, 3, 6], max_order=[2])
         first_order = grid(cache_interval=[4, 6, 8, 10], disable_cache_before_step=[1], max_order=[1])
-        return second_order + first_order
+        sparse = grid(cache_interval=[13, 17], disable_cache_before_step=[1], max_order=[1, 2])
+        return second_order + first_order + sparse
 
     def config(self, **setting: Any) -> diffusers.TaylorSeerCacheConfig:
         return diffusers.TaylorSeerCacheConfig(**setting, taylor_factors_dtype=torch.float32, use_lite_mode=True)
@@ -233,7 +234,9 @@ class TaylorSeer(DiffusersCache):
         config = self.config(**setting)
         config.use_lite_mode = False
         config.cache_identifiers = ["conv_out"]
-        config.skip_predict_identifiers = [r".*\.(resnets|attentions|downsamplers|upsamplers)\.\d+"]
+        # With text, an attention returns a tuple of one, which the hook would unwrap.
+        attentions = "transformer_blocks" if hasattr(self.pipe, "text_encoder") else "attentions"
+        config.skip_predict_identifiers = [rf".*\.(resnets|{attentions}|downsamplers|upsamplers)\.\d+"]
         apply_taylorseer_cache(self.denoiser, config)
         registry = HookRegistry.check_if_exists_or_initialize(self.denoiser)
         registry._child_registries_cache = None

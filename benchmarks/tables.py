@@ -23,6 +23,7 @@ END = "<!-- end: python benchmarks/tables.py --write -->"
 
 OURS = "Holdover"
 TRAINED = "Holdover, trained"
+TUNED_RULE = "DreamZero tuned"  # by Holdover, so it is no public alternative
 SOLVERS = ("Fewer steps", "Fewer steps, multistep")  # every other peer is a cache
 TITLES = {"demo": "Demo Helios", "ddpm-cifar10-32": "CIFAR-10", "small-sd": "Small SD", "small-flux": "Small Flux"}
 README_LEVEL = 35
@@ -75,7 +76,7 @@ def leanest(standings: Standings, among: Iterable[str]) -> str:
 
 
 def peers(standings: Standings) -> list[str]:
-    return [name for name in standings if name not in (OURS, TRAINED)]
+    return [name for name in standings if name not in (OURS, TRAINED, TUNED_RULE)]
 
 
 def caches(standings: Standings) -> list[str]:
