@@ -183,7 +183,7 @@ def test_any_strength_in_the_tuned_range(name):
     for strength in (0.45, 0.6, 0.75):
         own = study_of(pipe, {**call, "strength": strength, "seed": 1}, 3)
         assert cached(pipe, call, config, strength=strength)[1].denoiser_calls == 4
-        assert own.evaluate(config).psnr > min(own.evaluate(own.fit(4)).psnr, 45) - 3  # stretching stops there
+        assert own.evaluate(config).psnr > own.evaluate(own.fit(4)).psnr - 3
     with pytest.raises(holdover.Mismatch, match="another strength"):
         cached(pipe, call, config, strength=0.25 / 2, num_inference_steps=80)
 

@@ -9,6 +9,7 @@ import holdover
 import zoo
 from conftest import EVERYTHING, cached, same, study_of
 from holdover import VelocitySkip
+from holdover.study.fit.jumps import Fit, Score
 from holdover.study.records import Spacing
 from holdover.study.respacing import best_spacing, respaced
 
@@ -18,6 +19,20 @@ def test_on_trained_weights_a_measured_path_beats_the_first_one(small_sd, monkey
     monkeypatch.setattr("holdover.study.fit.choice.LADDER", [])
     monkeypatch.setattr("holdover.study.fit.fitter.METHOD", None)
     assert measured.psnr > small_sd.evaluate(small_sd.fit(5), timed=False).psnr + 1
+
+
+@pytest.mark.parametrize(
+    ("samples", "gain", "moves"), [(3, 4.4, False), (3, 5.2, True), (7, 0.9, False), (8, 0.1, True)]
+)
+def test_the_fewer_the_samples_the_more_another_path_must_win_by(wan, monkeypatch, samples, gain, moves):
+    study = study_of(*wan, samples + 1, fit=samples)
+    first = study.fit(4, draft=True).plans[0].computed
+
+    def score(self, groups, place):
+        return Score(40 + gain * (groups[place].computed != first), 0)
+
+    monkeypatch.setattr(Fit, "score", score)
+    assert (study.fit(4).plans[0].computed != first) == moves
 
 
 def test_on_trained_weights_the_respaced_baseline_beats_plain_fewer_steps(small_sd):

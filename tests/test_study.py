@@ -30,16 +30,17 @@ def test_references_run_once_and_uncached_even_with_a_cache_attached(sd):
     assert (trial.psnr, trial.ssim, trial.denoiser_calls) == (100, 1, 8)
 
 
+@pytest.mark.parametrize("samples", [2, 3])
 @pytest.mark.parametrize(("name", "calls_a_step"), [("ddim", 1), ("helios", 4)])
-def test_a_fit_costs_at_most_four_paths_of_k_steps(name, calls_a_step):
+def test_a_fit_costs_k_steps_a_path_and_chooses_one_only_on_three_samples(name, calls_a_step, samples):
     pipe, call = zoo.build(name)
     ran = count_calls(getattr(pipe, "unet", None) or pipe.transformer)
-    study = study_of(pipe, call, seeds=3, fit=2).prepare()
+    study = study_of(pipe, call, seeds=4, fit=samples).prepare()
     with study.working():
         ran.clear()
         study.fit(5)
     a_path = 5 * calls_a_step * len(study.fit_calls)
-    assert a_path < len(ran) <= 4 * a_path
+    assert len(ran) == a_path if samples == 2 else a_path < len(ran) <= 4 * a_path
 
 
 def test_a_plan_beats_its_draft_which_beats_reuse_on_the_calls_that_it_saw(sd):

@@ -346,5 +346,6 @@ class Study:
         page = f"<b>{self!r}</b>{markup.table(rows, ['Call', 'Used to', ''])}"
         ledger = self._bench.ledger
         if ledger is not None:
-            page += f"<div>{cost(ledger.split.fit[0], len(self._calls))}</div>{markup.notes(ledger.split.remarks)}"
+            outlook = cost(ledger.split.fit[0], len(self._calls), len(self._fitted))
+            page += f"<div>{outlook}</div>{markup.notes(ledger.split.remarks)}"
         return f"<div>{page}</div>"

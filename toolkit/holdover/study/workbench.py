@@ -14,6 +14,7 @@ from holdover.steps.plan import FittedPlan
 from holdover.steps.request import model_basis
 from holdover.study import progress
 from holdover.study.calls import Call
+from holdover.study.fit.choice import FEWEST_SAMPLES
 from holdover.study.fit.fitter import Fitter, check_followed
 from holdover.study.fit.jumps import Fit
 from holdover.study.folder import Folder
@@ -30,14 +31,16 @@ from holdover.study.train.prompts import training_prompts
 from holdover.study.train.trainer import Trainer, check_trainable
 
 _ATTEMPTS = 3  # a callback may leave a change behind once, and the pipeline then stay as it is
+_USUAL_PATHS = 3.5
 
 
-def cost(first: Reference, calls: int) -> str:
+def cost(first: Reference, calls: int, fitted: int) -> str:
+    paths = _USUAL_PATHS if fitted * len(first.blank) >= FEWEST_SAMPLES else 1
     quarter, _ = first.estimate(first.record.denoiser_calls / 4, first.record.steps)
     return (
         f"An uncached call takes {markup.duration(first.seconds)}, so {calls} references take about "
         f"{markup.duration(first.seconds * calls)}. Fitting and scoring a plan with a quarter of the steps takes "
-        f"about {markup.duration(quarter * calls)}; "
+        f"about {markup.duration(quarter * (calls + (paths - 1) * fitted))}; "
         "a search for a quality tries about four, and may add seeds."
     )
 
@@ -121,7 +124,7 @@ class Workbench:
             if skipping:
                 check_followed(first)
             if missing and self.ledger is None and self.ranks.size == 1:
-                progress.current().say(cost(first, len(self._calls)))
+                progress.current().say(cost(first, len(self._calls), self._fit_count))
             return self._references.get(name, self._calls)
         finally:
             if missing:

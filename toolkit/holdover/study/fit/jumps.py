@@ -120,6 +120,10 @@ class Fit:
             groups.append(dataclasses.replace(group, computed=plan.computed, mixes=list(plan.mixes), rung=rung))
         return groups
 
+    def samples(self, groups: list[Group], place: int) -> int:
+        """Those that a group is fitted on."""
+        return sum(each.blank.count(False) for each in self.calibration if place in places_of(groups, each))
+
     def scores(self, config: Config) -> list[float]:
         """Each calibration sample's PSNR."""
 
