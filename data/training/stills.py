@@ -158,5 +158,7 @@ if __name__ == "__main__":
         train_autoencoder(args.steps or 1500).save_pretrained(args.out)
     else:
         train = {"sd": train_sd, "flux": train_flux}[args.stage]
-        pipeline = train(diffusers.AutoencoderKL.from_pretrained(args.vae), args.steps or 2400)
+        autoencoder = diffusers.AutoencoderKL.from_pretrained(args.vae)
+        autoencoder.register_to_config(_name_or_path="")  # or the saved config would name this folder
+        pipeline = train(autoencoder, args.steps or 2400)
         pipeline.to(torch.float16).save_pretrained(args.out)  # half the size. They are loaded in float32
