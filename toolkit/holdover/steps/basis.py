@@ -81,6 +81,11 @@ def step_conditions(denoiser_calls: Sequence[Kwargs], latent: Tensor) -> dict[st
     return {BRANCHES: rows // max(1, len(latent)), INPUTS: ", ".join(sorted(inputs))}
 
 
+def starts_part_way(conditions: dict[str, Condition]) -> bool:
+    """Whether a call asks to begin below pure noise, as img2img does."""
+    return conditions.get("strength", 1) != 1 or bool(conditions.get("denoising_start"))
+
+
 def foreseen_conditions(call: inspect.BoundArguments, conditions: dict[str, Condition]) -> dict[str, Condition]:
     """Those of `step_conditions` that hang on a prompt, which is no condition itself."""
     scale = conditions.get("true_cfg_scale")

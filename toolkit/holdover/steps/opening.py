@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from holdover.pipeline.hooks import Args, Forward, Kwargs
 from holdover.pipeline.values import tensors
-from holdover.steps.basis import foreseen_conditions
+from holdover.steps.basis import foreseen_conditions, starts_part_way
 from holdover.steps.request import CallFacts, Prelude, Request
 from holdover.steps.schedule import Schedule, position
 
@@ -29,9 +29,8 @@ class Opening:
         return value is not timesteps and position(value, timesteps) == 0
 
     def _may_start_part_way(self) -> bool:
-        conditions = self._facts.conditions
-        is_moved = getattr(self._facts.survey.pipe.scheduler, "begin_index", None) or conditions.get("denoising_start")
-        return bool(is_moved) or conditions.get("strength", 1) != 1
+        begin_index = getattr(self._facts.survey.pipe.scheduler, "begin_index", None)
+        return bool(begin_index) or starts_part_way(self._facts.conditions)
 
     def _decide(self, ask: Ask, values: list[Any]) -> Prelude | None:
         scheduler = self._facts.survey.pipe.scheduler

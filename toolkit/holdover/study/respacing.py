@@ -9,6 +9,7 @@ from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 from torch import Tensor
 
 from holdover.pipeline.private import Scheduler
+from holdover.steps.basis import starts_part_way
 from holdover.steps.noise import Solver
 from holdover.study.fit.groups import noise_of
 from holdover.study.records import ReferenceRecord, Spacing
@@ -48,7 +49,7 @@ def can_respace(scheduler: Scheduler, record: ReferenceRecord) -> bool:
     trajectories = record.trajectories
     if not trajectories or any(each.schedule != trajectories[0].schedule for each in trajectories):
         return False
-    if record.conditions.get("strength", 1) != 1 or record.conditions.get("denoising_start"):
+    if starts_part_way(record.conditions):
         return False
     noise = noise_of(scheduler, trajectories[0])
     return noise is not None and (noise.space == "flow" or bool(noise.training))

@@ -41,6 +41,10 @@ class Group:
     source: "Group | None" = None  # whose recorded runs this is the tail of
     rung: int = FIRST_RUNG  # that its path was chosen on
 
+    def __post_init__(self) -> None:
+        if len(self.computed) == self.steps and not self.mixes:  # the uncached run, which has nothing to fit
+            self.mixes = [{"stepped": 1.0}] * self.steps
+
     @property
     def offset(self) -> int:
         """The steps of the recorded runs that come before this plan."""
@@ -54,10 +58,7 @@ class Group:
         """The same runs on another path, which is yet to be fitted."""
         forced = [*self.forced, *through]
         computed = choose_steps(self.products, count or len(self.computed), forced, self.schedule.clipped, rung)
-        group = replace(self, computed=computed, rung=rung, mixes=[])
-        if len(computed) == self.steps:
-            group.mixes = [{"stepped": 1.0}] * self.steps
-        return group
+        return replace(self, computed=computed, rung=rung, mixes=[])
 
     def plan(self) -> Plan:
         unfitted: list[Mix] = [{self.anchor: 1.0}] * (len(self.computed) - len(self.mixes))
@@ -92,10 +93,7 @@ def _new_group(scheduler: Scheduler, members: list[TrajectoryRecord], products: 
     noises = [noise_of(scheduler, member) for member in members]
     noise = noises[0] if all(noises) and len(computed) < first.steps else None
     anchor = "stepped" if noise is None else "latent0"
-    group = Group(first.schedule, first.later, first.steps, computed, products, noise, anchor, forced)
-    if len(computed) == group.steps:
-        group.mixes = list(group.plan().mixes)
-    return group
+    return Group(first.schedule, first.later, first.steps, computed, products, noise, anchor, forced)
 
 
 def make_groups(scheduler: Scheduler, dealer: Dealer, calibration: list[Reference], counts: Counts) -> list[Group]:

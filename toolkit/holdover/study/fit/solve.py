@@ -33,6 +33,11 @@ def _is_exercised(name: str, terms: list[str], products: Tensor) -> bool:
     return own == base or bool(apart > _FAINT**2 * products[base, base])
 
 
+def shares_of(errors: Tensor) -> Tensor:
+    """How much each sample counts in a mix. One that is nearly exact must not outweigh the rest."""
+    return 1 / (errors + errors.median() / 100)
+
+
 def solve(terms: list[str], products: Tensor, anchor: str) -> Mix:
     """The mix with the best mean PSNR, given each sample's products of the terms and, last, the anchor's error.
 
@@ -49,7 +54,7 @@ def solve(terms: list[str], products: Tensor, anchor: str) -> Mix:
         correction = regress(pooled[:-1, :-1], pooled[:-1, -1:])[:, 0]
         residual = pad(correction, (0, 1), value=-1)
         errors = (products @ residual @ residual).clamp_min(1e-30)
-        shares = 1 / (errors + errors.median() / 100)
+        shares = shares_of(errors)
     weights = dict(zip(used, correction.tolist(), strict=True))
     weights[anchor] += 1
     return {name: float(f"{weight:.9g}") for name, weight in weights.items() if weight}

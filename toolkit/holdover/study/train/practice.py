@@ -18,6 +18,7 @@ from holdover.steps.offsets import Slots
 from holdover.steps.request import Request
 from holdover.study.fit.groups import Group
 from holdover.study.fit.probes import Compared, Recorded
+from holdover.study.fit.solve import shares_of
 
 CHECKPOINT_ABOVE = 10**8  # weights. A larger model computes each block again for its gradient, instead of keeping it
 Products = tuple[list[str], Tensor]  # the names of a jump's terms, and their products with each other and the error
@@ -99,7 +100,6 @@ class Practice(Compared):
         errors = self.errors(mixed).clamp_min(1e-12)
         self._tape.backward(index, errors.log().mean())  # which aims at the mean PSNR
         names, products = self.products(terms)
-        errors = errors.detach().cpu().double()
-        shares = 1 / (errors + errors.median() / 100)
+        shares = shares_of(errors.detach().cpu().double())
         self._found.append((names, torch.tensordot(shares, products, 1)))
         return mixed
