@@ -13,7 +13,7 @@ import holdover
 from common import race, run_parts, table
 from holdover import architectures
 from holdover.exact.keys import digest
-from holdover.exact.store import Store
+from holdover.exact.store import CyclicStore
 from holdover.pipeline.survey import Survey
 from holdover.pipeline.targets import text_modules
 from holdover.steps.request import model_basis
@@ -111,7 +111,7 @@ def checks() -> None:
 
 def lookups() -> None:
     def workload(entries: int) -> Any:
-        store = Store(entries * 100, "cyclic")
+        store = CyclicStore(entries * 100)
         keys = [digest(n) for n in range(entries * 2)]
         for key in keys:
             store.put(key, True, 100)

@@ -52,7 +52,7 @@ def run(name):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     sys.path.append(str(folder))
-    sys.modules.update(dict.fromkeys(["holdover", "pydantic", "xxhash", "cachetools", "skimage"]))
+    sys.modules.update(dict.fromkeys(["holdover", "pydantic", "xxhash", "skimage"]))
     with pytest.raises(ImportError):
         importlib.import_module("holdover")
     for each in sys.argv[2:]:

@@ -13,7 +13,7 @@ from holdover import BlockChain, Media
 from holdover.exact import checksums as reading
 from holdover.exact.checksums import checksums
 from holdover.exact.keys import KnownTensors, Unkeyable, digest
-from holdover.exact.store import Store
+from holdover.exact.store import STORES, CyclicStore, Store
 from holdover.pipeline.values import clone, nbytes
 
 
@@ -99,23 +99,49 @@ def test_sizes_are_true():
     assert Store(10).put("empty", ()) and not Store(10).put("large", big)
 
 
-@pytest.mark.parametrize("eviction", ["lru", "cyclic"])
+@pytest.mark.parametrize("eviction", STORES)
 @pytest.mark.parametrize("seed", range(10))
 def test_the_budget_always_holds(seed, eviction):
     rng = random.Random(seed)
-    store, truth = Store(rng.randint(0, 300), eviction), {}
+    store, truth = STORES[eviction](rng.randint(0, 300)), {}
     for _ in range(500):
         key, action = rng.randrange(30), rng.random()
         if action < 0.5:
             truth[key] = rng.randint(1, 80)
             is_held = store.put(key, truth[key], truth[key])
             assert (key in store) == is_held
-            assert is_held == (truth[key] <= store.budget) or (eviction == "cyclic" and truth[key] > store.budget / 8)
+            assert is_held == (truth[key] <= store.budget) or (eviction != "lru" and truth[key] > store.budget / 8)
         elif action < 0.9:
             assert store.get(key) == (truth[key] if key in dict(store.items()) else None)
         else:
             store.new_cycle() if action < 0.97 else store.discard(key)
         assert store.bytes == sum(size for _, size in store.items()) <= store.budget
+
+
+@pytest.mark.parametrize("eviction", ["sized", "cyclic"])
+@pytest.mark.parametrize("seed", range(12))
+def test_a_larger_budget_gets_every_hit_that_a_smaller_one_does(seed, eviction):
+    rng = random.Random(seed)
+    sizes = [rng.choice([1, 2, 3, 5, 8, 40]) for _ in range(24)]
+    stores = [STORES[eviction](budget) for budget in range(sum(sizes) + 2)]
+    hits = 0
+    for _ in range(8):
+        start = rng.choice([0, 0, 3, 10])
+        for store in stores:
+            store.new_cycle()
+        for at in range(start, start + rng.randint(2, 14)):
+            for key in (at, rng.randrange(24), max(0, at - 1))[: rng.randint(1, 3)]:
+                found = [bool(store.get(key)) or (store.put(key, True, sizes[key]) and False) for store in stores]
+                assert found == sorted(found)
+                hits += sum(found)
+    assert hits
+
+
+def test_a_large_encoding_does_not_push_out_the_small_ones_beside_it():
+    store = STORES["sized"](100)
+    for key, size in [("pooled", 2), ("text", 99), ("pooled 2", 2), ("text 2", 90), ("text 3", 90)]:
+        store.put(key, True, size)
+    assert {key for key, _ in store.items()} == {"pooled", "pooled 2", "text 3"}
 
 
 def cycle(store, keys):
@@ -124,7 +150,7 @@ def cycle(store, keys):
 
 
 def test_a_cycle_that_does_not_fit_still_hits():
-    cyclic, lru = Store(64, "cyclic"), Store(64)
+    cyclic, lru = CyclicStore(64), Store(64)
     assert [cycle(lru, range(100)) for _ in range(3)] == [0, 0, 0]
     assert [cycle(cyclic, range(100)) for _ in range(3)] == [0, 56, 56]
     assert [cycle(cyclic, range(100, 200)) for _ in range(2)] == [0, 56]
@@ -133,7 +159,7 @@ def test_a_cycle_that_does_not_fit_still_hits():
 
 def test_a_second_branch_hits_even_where_the_cycle_does_not_fit():
     both_branches = [4 * step + module for step in range(25) for _ in range(2) for module in range(4)]
-    store = Store(64, "cyclic")
+    store = CyclicStore(64)
     assert [cycle(store, both_branches) for _ in range(2)] == [100, 156]
 
 

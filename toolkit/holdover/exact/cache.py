@@ -8,7 +8,7 @@ from torch import nn
 
 from holdover.exact.keys import KnownTensors, Unkeyable
 from holdover.exact.memo import Memo, Recalled
-from holdover.exact.store import Eviction, Store
+from holdover.exact.store import STORES, Eviction
 from holdover.exact.weights import Weights
 from holdover.pipeline import private
 from holdover.pipeline.demand import Demand
@@ -117,8 +117,9 @@ class ExactCache(Memo):
 
     def __init__(self, settings: Budgeted) -> None:
         super().__init__()
-        self.store = Store(settings.budget, self.eviction)
+        self.store = STORES[self.eviction](settings.budget)
         self.overflowed = False
+        self.freed = 0  # the bytes that it held when it was closed
         self.trace: list[Access] = []  # of the latest call
 
     def begin(self, scope: Scope) -> None:
@@ -134,6 +135,7 @@ class ExactCache(Memo):
         raise NotImplementedError
 
     def close(self) -> None:
+        self.freed = self.store.bytes or self.freed
         self.store.clear()
         self.trace = []
 

@@ -3,12 +3,13 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from holdover.exact.cache import Budgeted, ExactCache, Scope
 from holdover.exact.keys import Unkeyable, digest
+from holdover.exact.store import Eviction
 from holdover.pipeline.devices import CPU
 from holdover.pipeline.hooks import Args, Forward, Kwargs
 from holdover.pipeline.parts import models
@@ -36,6 +37,8 @@ def _only_layers(work: Callable[[], Any], layers: tuple[int, ...]) -> _Layers:
 
 
 class EncoderCache(ExactCache):
+    eviction: ClassVar[Eviction] = "sized"
+
     def install(self, scope: Scope) -> None:
         methods = {}
         for name, model in models(scope.pipe).items():

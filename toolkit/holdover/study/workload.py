@@ -12,7 +12,7 @@ from typing import NamedTuple
 from holdover.config import Config
 from holdover.engine import CACHES, Engine
 from holdover.exact.cache import Access
-from holdover.exact.store import Eviction, Store
+from holdover.exact.store import STORES, Eviction
 from holdover.pipeline.private import Pipeline
 from holdover.study import progress
 from holdover.study.calls import Call, CallSpec
@@ -46,7 +46,7 @@ class Workload:
         return Workload([self.calls[index] for index in order], self.eviction, self.reasons)
 
     def replay(self, budget: int, eviction: Eviction | None = None) -> Outcome:
-        store = Store(budget, eviction or self.eviction)
+        store = STORES[eviction or self.eviction](budget)
         hits = 0
         most = 0
         seconds = 0.0
