@@ -29,6 +29,15 @@ def environment() -> tuple[Path, Path]:
     return folder, python
 
 
+def lab_options(given: list[str]) -> list[str]:
+    """Rented containers run as root, and their Jupyter settings often listen on every address."""
+    if not hasattr(os, "geteuid") or os.geteuid() != 0:
+        return []
+    names = {option.partition("=")[0] for option in given}
+    options = [] if "--allow-root" in names else ["--allow-root"]
+    return options if names & {"--ip", "--ServerApp.ip"} else [*options, "--ip=127.0.0.1"]
+
+
 def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Holdover needs Python 3.11 or later.")
@@ -46,7 +55,8 @@ def main() -> int:
             sys.exit("The installation failed. pip's message is above.")
         stamp.write_text(wanted)
     os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
-    process = subprocess.Popen([str(python), "-m", *command, *sys.argv[2:]], cwd=ROOT)
+    options = lab_options(sys.argv[2:]) if sys.argv[1] == "lab" else []
+    process = subprocess.Popen([str(python), "-m", *command, *options, *sys.argv[2:]], cwd=ROOT)
     while True:
         with contextlib.suppress(KeyboardInterrupt):  # the child gets it too, and decides
             return process.wait()

@@ -19,7 +19,7 @@ PACKAGE = Path(holdover.__file__).parent
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 # A part may import itself, and the parts in the layers before its own.
 LAYERS = [
-    {"files", "markup", "notes", "settings"},
+    {"files", "markup", "notebook", "notes", "settings"},
     {"pipeline"},
     {"exact"},
     {"prefix", "steps"},

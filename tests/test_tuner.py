@@ -19,7 +19,7 @@ import holdover
 import zoo
 from conftest import EAGER, count_calls, render, same, study_of
 from holdover import Config, StepPolicy, Tuner, VelocitySkip, plots
-from holdover.ui import picker, worker
+from holdover.ui import actions, worker
 
 
 class Strided(holdover.StepPolicy):
@@ -56,18 +56,28 @@ def hold_denoiser(pipe):
     return inside, go, ran
 
 
+def shown(tuner):
+    return tuner.actions.screen.state.scored.sample
+
+
+def added_seed(tuner):
+    """The place in the list of samples of one that a search added."""
+    worst_first = sorted(tuner.trial.samples, key=lambda sample: sample.psnr)
+    return next(at for at, sample in enumerate(worst_first) if sample.result.reference.call.added)
+
+
 def test_it_opens_on_a_plan_that_ends_up_timed_beside_its_baseline(ddim):
     tuner = Tuner(study_of(*ddim)).wait(120)
     assert tuner.trial.timed and tuner.trial.kind == "FittedPlan"
-    assert [trial.kind for trial in tuner.study.trials] == ["FittedPlan", "Fewer steps"]
-    assert tuner.results.viewer.pictures.value.count("<img alt=") == 3 and "<svg" in tuner.results.frontier.value
+    assert [trial.kind for trial in tuner.study.trials] == ["FittedPlan", "Fewer steps", "Fewer steps"]
+    assert tuner.gallery.viewer.pictures.value.count("<img alt=") == 3 and "<svg" in tuner.results.frontier.value
     assert base64.b64decode(tuner._repr_mimebundle_()["image/png"]).startswith(b"\x89PNG")
     assert type(ddim[0]).__dict__["__call__"] is type(zoo.build("ddim")[0]).__dict__["__call__"]
 
 
 def test_the_last_of_many_moves_wins_and_the_picture_never_blanks(tuner):
     pictures = []
-    tuner.results.viewer.pictures.observe(lambda change: pictures.append(change.new), "value")
+    tuner.gallery.viewer.pictures.observe(lambda change: pictures.append(change.new), "value")
     countdown = tuner.controls["VelocitySkip"].tiers[0].countdown
     for move in range(30):
         countdown.value = 1 + move % 4
@@ -95,8 +105,8 @@ def test_tiers_are_added_and_thresholds_slide_on_a_log_scale(tuner):
     tuner.wait(120)
     assert "Nothing was skipped" in tuner.results.notes.value
     controls.tiers[0].threshold.value = 7.0
-    with pytest.raises(ValueError, match="thresholds"):
-        tuner.wait(120)
+    assert "VelocitySkip cannot take that. thresholds" in tuner.worker.messages.value
+    assert tuner.wait(120).controls["VelocitySkip"].tiers[0].threshold.value == 1
 
 
 def test_a_users_policy_gets_sliders_and_its_error_keeps_the_last_result(tuner):
@@ -114,7 +124,7 @@ def test_a_users_policy_gets_sliders_and_its_error_keeps_the_last_result(tuner):
 def test_cancel_stops_a_sweep_within_a_step(tuner):
     before = tuner.trial
     inside, go, ran = hold_denoiser(tuner.study.pipe)
-    tuner.sweep.click()
+    tuner.search.sweep.click()
     assert inside.wait(60)
     tuner.worker.cancel_button.click()
     go.set()
@@ -125,7 +135,7 @@ def test_cancel_stops_a_sweep_within_a_step(tuner):
 def test_another_cell_may_call_the_pipeline_meanwhile(tuner, wan):
     plain = render(*wan)
     inside, go, _ = hold_denoiser(tuner.study.pipe)
-    tuner.sweep.click()
+    tuner.search.sweep.click()
     assert inside.wait(60)
     threading.Timer(0.05, go.set).start()
     assert all(same(render(*wan), plain) for _ in range(3))
@@ -133,31 +143,32 @@ def test_another_cell_may_call_the_pipeline_meanwhile(tuner, wan):
 
 
 def test_find_the_fastest(tuner):
-    assert tuner.aim.label == "on average"
-    tuner.policy.value, tuner.target.value = "FittedPlan", 30
-    tuner.find.click()
+    assert tuner.search.aim.value == "Mean PSNR"
+    tuner.policy.value, tuner.search.decibels.value = "FittedPlan", 30
+    tuner.search.find.click()
     assert tuner.wait(120).trial.psnr >= 30 and tuner.controls["FittedPlan"].steps.value == tuner.trial.steps
 
 
 def test_find_the_fastest_with_a_floor_and_look_at_an_added_seed(tuner):
-    tuner.policy.value, tuner.target.value, tuner.aim.value = "FittedPlan", 30, 0.8
-    tuner.find.click()
+    tuner.policy.value, tuner.search.decibels.value, tuner.search.aim.value = "FittedPlan", 30, "Floor for 80%"
+    tuner.search.find.click()
     assert tuner.wait(120).trial.reached and "reach 30 dB" in tuner.results.summary.value
     assert tuner.trial.added_calls and tuner.config.tuned.measured["floor"] == 30
-    tuner.results.sample.index = len(tuner.trial.samples) - 1
+    tuner.gallery.sample.index = added_seed(tuner)
     tuner.controls["FittedPlan"].steps.value = 7
     assert tuner.wait(120).trial.steps == 7
 
 
 def test_samples_frames_and_metrics(tuner):
     results = tuner.results
-    results.worst.click()
+    tuner.gallery.sample.index = 1
+    tuner.gallery.worst.click()
     results.metric.value = "ssim"
     tuner.wait(120)
-    assert tuner.trial.samples[results.sample.index].psnr == tuner.trial.worst() and "SSIM" in results.frontier.value
-    first = results.viewer.pictures.value
-    results.viewer.frame.value = 5
-    assert results.viewer.pictures.value != first
+    assert shown(tuner).psnr == tuner.trial.worst() and "SSIM" in results.frontier.value
+    first = tuner.gallery.viewer.pictures.value
+    tuner.gallery.viewer.frame.value = 5
+    assert tuner.gallery.viewer.pictures.value != first
 
 
 def test_budgets_reach_the_exported_config(tuner):
@@ -165,14 +176,18 @@ def test_budgets_reach_the_exported_config(tuner):
     tuner.wait(120)
     tuner.tabs.selected_index = 1
     tuner.wait(120)
-    budget = tuner.budgets.budgets["cross_attention"]
-    assert "<svg" in budget.plot.value and "too small" in tuner.budgets.budgets["projections"].text.value
+    budget = tuner.budgets["cross_attention"]
+    assert "<svg" in budget.plot.value and "too small" in tuner.budgets["projections"].text.value
     budget.smallest.click()
     config = tuner.wait(120).config
-    assert config.cross_attention.budget == budget.workload.enough > 0 and "estimated_speedup" in config.tuned.measured
+    assert (
+        config.cross_attention.budget == tuner.study.workloads(config)["cross_attention"].enough > 0
+        and "estimated_speedup" in config.tuned.measured
+    )
 
 
 def test_export_asks_before_replacing_and_loads_back(tuner, tmp_path):
+    tuner.tabs.selected_index = 2
     export, path = tuner.export, tmp_path / "it's <b>.json"
     path.write_text("precious")
     export.path.value = str(path)
@@ -189,11 +204,11 @@ def test_export_asks_before_replacing_and_loads_back(tuner, tmp_path):
     assert tuner.controls["VelocitySkip"].recipe() == other.steps
     path.write_text("{")
     export.load.click()
-    with pytest.raises(ValueError, match="cut off"):
-        tuner.wait(120)
+    assert "cut off" in tuner.wait(120).worker.messages.value
 
 
 def test_a_plan_is_exported_as_python(tuner, tmp_path):
+    tuner.tabs.selected_index = 2
     export = tuner.export
     export.path.value = str(tmp_path / "fast.json")
     assert "runs a FittedPlan or a FixedMask" in export.details.value
@@ -237,8 +252,8 @@ def test_a_block_policy_is_calibrated_searched_and_plotted_by_work(wan):
     tuner.controls["TeaCache"].fields["threshold"].value = 1.0
     assert tuner.wait(60).config.steps == holdover.TeaCache(threshold=1.0, polynomial=polynomial) and polynomial
     tuner.results.cost.value = "work"
-    tuner.target.value = 20
-    tuner.find.click()
+    tuner.search.decibels.value = 20
+    tuner.search.find.click()
     assert tuner.wait(120).trial.kind == "TeaCache" and "against work" in tuner.results.frontier.value
     assert tuner.controls["TeaCache"].recipe() == tuner.config.steps and tuner.trial.work < 4
     tuner.close()
@@ -258,7 +273,7 @@ def test_users_text_stays_text_in_plots(wan):
     tuner = Tuner(study).wait(120)
     tuner.results.metric.value = "$y_1$ <b>"
     tuner.wait(120)
-    pictures = tuner.results.viewer.pictures.value
+    pictures = tuner.gallery.viewer.pictures.value
     assert pictures.count("$x^2$ &lt;i&gt;") == 3
     assert "<i>" not in pictures
     assert 'aria-label="$y_1$ &lt;b&gt; against' in tuner.results.frontier.value
@@ -323,7 +338,7 @@ def test_closing_waits_for_the_running_step():
     before = open_widgets()
     tuner, denoiser = open_alone()
     inside, go, ran = hold_denoiser(tuner.wait(120).study.pipe)
-    tuner.sweep.click()
+    tuner.search.sweep.click()
     assert inside.wait(60)
     threading.Timer(0.2, go.set).start()
     tuner.close()
@@ -341,7 +356,7 @@ def test_a_job_that_outlives_the_tuner_makes_no_widgets(monkeypatch):
         go.wait(60)
         return -3.0, 0.0
 
-    monkeypatch.setattr(picker, "threshold_range", stall_before_the_controls_are_made)
+    monkeypatch.setattr(actions, "threshold_range", stall_before_the_controls_are_made)
     monkeypatch.setattr(worker, "CLOSE_TIMEOUT", 0.01)
     before = open_widgets()
     tuner, denoiser = open_alone()
@@ -395,7 +410,7 @@ def test_closing_spares_the_widgets_of_the_user_and_of_another_tuner(tuner):
     before = open_widgets()
     other = Tuner(tuner.study).wait(120)
     other.children += (button,)
-    other.sweep.layout = layout
+    other.search.sweep.layout = layout
     other.close()
     assert open_widgets() == before
     tuner.controls["VelocitySkip"].tiers[0].countdown.value = 3

@@ -36,10 +36,12 @@ if TYPE_CHECKING:
     from holdover.study.study import Study
     from holdover.study.trial import Trial
     from holdover.study.workload import record
+    from holdover.ui.budgets import Budgets
     from holdover.ui.tuner import Tuner
 
 # A server that only attaches a config should not import matplotlib, ipywidgets or the demo's models.
 _LAZY = {
+    "Budgets": "ui.budgets",
     "Metric": "study.metrics",
     "Study": "study.study",
     "Trial": "study.trial",
@@ -54,11 +56,11 @@ _LAZY = {
     "run": "study.calls",
 }
 __all__ = [
-    "Attachment", "BlockChain", "BlockPolicy", "BlockRun", "CallRecord", "Config", "CrossAttention", "DeepCache",
-    "Encoders", "FirstBlockCache", "FittedPlan", "FixedMask", "LayerLoad", "LoadError", "Media", "Metric", "Mismatch",
-    "Prefix", "Projections", "Report", "StepPolicy", "Study", "TaylorSeer", "TeaCache", "Trajectory", "Trial", "Tuner",
-    "UnsupportedPipeline", "VelocitySkip", "architectures", "attach", "demo", "load", "open_study", "plots", "preset",
-    "record", "relative_change", "run",
+    "Attachment", "BlockChain", "BlockPolicy", "BlockRun", "Budgets", "CallRecord", "Config", "CrossAttention",
+    "DeepCache", "Encoders", "FirstBlockCache", "FittedPlan", "FixedMask", "LayerLoad", "LoadError", "Media",
+    "Metric", "Mismatch", "Prefix", "Projections", "Report", "StepPolicy", "Study", "TaylorSeer", "TeaCache",
+    "Trajectory", "Trial", "Tuner", "UnsupportedPipeline", "VelocitySkip", "architectures", "attach", "demo", "load",
+    "open_study", "plots", "preset", "record", "relative_change", "run",
 ]  # fmt: skip
 
 

@@ -217,4 +217,5 @@ def _cache_report(cache: ExactCache) -> CacheReport:
         rejected=store.rejected,
         reasons=[*cache.reasons, _NO_ROOM] if cache.overflowed else list(cache.reasons),
         extra=cache.figures(),
+        freed=cache.freed,
     )

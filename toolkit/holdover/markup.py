@@ -44,6 +44,20 @@ def notes(lines: Iterable[str], kind: str = "warn") -> str:
     return "".join(f'<div style="{style};white-space:pre-wrap">{escape(line)}</div>' for line in lines)
 
 
+def hint(text: str) -> str:
+    return f'<div style="color:var(--jp-ui-font-color2);line-height:1.35;margin:2px 0 6px">{escape(text)}</div>'
+
+
+def progress(share: float | None, text: str) -> str:
+    """A bar beside a line of text. Without a share it shows only that work is going on."""
+    value = "" if share is None else f' value="{share:.3f}"'
+    line = (
+        f'<span role="status" style="white-space:nowrap;overflow:hidden;text-overflow:ellipsis">{escape(text)}</span>'
+    )
+    bar = f'<progress{value} style="flex:none;width:140px"></progress>'
+    return f'<div style="display:flex;align-items:center;gap:10px">{bar}{line}</div>'
+
+
 def strip(mask: str) -> str:
     """A row of steps: filled where computed, hollow where skipped."""
     cells = mask.replace("R", "●").replace("P", "◐").replace("S", "·")

@@ -24,6 +24,8 @@ class CacheReport:
     reasons: list[str]
     """Why the cache stepped aside, where it did."""
     extra: dict[str, Any]
+    freed: int = 0
+    """The bytes that it held when it was detached."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,9 @@ class Report:
     def _rows(self) -> list[list[object]]:
         rows: list[list[object]] = []
         for name, cache in self.caches.items():
-            held = [f"{markup.size(cache.bytes)} of {markup.size(cache.budget)}"]
+            held = [f"{markup.size(cache.freed or cache.bytes)} of {markup.size(cache.budget)}"]
+            if cache.freed:
+                held.append("freed on detaching")
             for figure, value in cache.extra.items():
                 if figure.endswith("_bytes") and value:
                     held.append(f"{markup.size(value)} {figure.removesuffix('_bytes')}")

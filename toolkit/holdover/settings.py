@@ -31,12 +31,14 @@ def is_unset(value: object) -> bool:
     return not value
 
 
-def _read_size(size: object) -> object:
-    if not isinstance(size, str | bool):
-        return size
+def read_size(size: str | bool) -> int:
     if isinstance(size, bool) or len(size) > 64 or not _SIZE.fullmatch(size):
-        raise ValueError(f'{size!r:.70} is not a size. Give bytes, or text such as "256 MiB" or "1.5 GB"')
-    return TypeAdapter(ByteSize).validate_python(size)
+        raise ValueError(f'{size!r:.70} is not a size. Give bytes, or text such as "256 MiB" or "1.5 GB".')
+    return int(TypeAdapter(ByteSize).validate_python(size))
+
+
+def _read_size(size: object) -> object:
+    return read_size(size) if isinstance(size, str | bool) else size
 
 
 def _write_size(size: int) -> int | str:
@@ -58,5 +60,6 @@ def explain(error: ValidationError) -> str:
     for problem in problems[:5]:
         place = ".".join(map(str, problem["loc"]))
         cause = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
+        cause = cause.removesuffix(".")
         sentences.append(f"{place}: {cause}." if place else f"{cause}.")
     return " ".join(sentences)

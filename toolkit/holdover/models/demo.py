@@ -13,6 +13,8 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 from transformers import AutoTokenizer, UMT5EncoderModel
 
+from holdover import notebook
+
 # The pipeline's own defaults suit the 14B model, so every call carries these.
 SETTINGS: dict[str, Any] = {
     "height": 64,
@@ -100,6 +102,7 @@ def load_pipeline(folder: Path) -> HeliosPipeline:
 
 def demo() -> tuple[HeliosPipeline, list[dict[str, Any]]]:
     """Return a trained miniature `HeliosPipeline` and twelve calls for it. Nothing is downloaded."""
+    notebook.hide_dead_widgets()
     folder = Path(str(files("holdover.data") / "demo"))
     pipe = load_pipeline(folder)
     pipe.register_to_config(_name_or_path="demo")

@@ -1,11 +1,12 @@
 """Plots of the exact caches."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from holdover import markup
 from holdover.exact.cache import Access
@@ -14,6 +15,7 @@ from holdover.plots.drawing import (
     GREEN,
     GREY,
     INK,
+    LEGEND_STYLE,
     ORANGE,
     PALE_BLUE,
     figure_of,
@@ -26,6 +28,12 @@ from holdover.plots.drawing import (
 from holdover.plots.fonts import legible
 from holdover.study.workload import Workload
 
+TITLES = {
+    "cross_attention": "Cross-attention K/V",
+    "projections": "Projections",
+    "encoders": "Encoder outputs",
+    "prefix": "Prefix blocks",
+}
 _MOST_LABELS = 24  # more modules or blocks than this cannot each have one
 
 
@@ -37,12 +45,13 @@ def _unit_for(size: int) -> tuple[str, int]:
     return "KiB", 2**10
 
 
-def budget_curves(workload: Workload, budget: int | None = None, beside_lru: bool = False) -> Figure:
-    """Hit rate, bytes held and time saved against the budget, with the smallest that gets every hit."""
-    curves = {workload.eviction: workload.curve()}
+def draw_budget_curves(
+    figure: Figure | SubFigure, workload: Workload, budget: int | None, title: str, beside_lru: bool = False
+) -> None:
+    curves = {"Holdover" if beside_lru else None: workload.curve()}
     if beside_lru:
-        curves["lru"] = workload.curve(eviction="lru")
-    largest = curves[workload.eviction][-1].budget
+        curves["Plain LRU"] = workload.curve(eviction="lru")
+    largest = workload.curve()[-1].budget
     unit_name, unit = _unit_for(largest)
     measures = [
         ("Hit rate (%)", "hit_rate", 100),
@@ -52,28 +61,40 @@ def budget_curves(workload: Workload, budget: int | None = None, beside_lru: boo
     looks = [(BLUE, "o"), (ORANGE, "s")]
     every_hit = f"Every hit: {markup.size(workload.enough)}"
 
-    figure = new_plot(9, 2.5)
-    figure.set_layout_engine("constrained", rect=(0, 0, 1, 0.9))  # room for the legend
     grid = figure.subplots(1, 3)
     for axes, (ylabel, field, scale) in zip(grid, measures, strict=True):
-        for (eviction, curve), (colour, marker) in zip(curves.items(), looks, strict=False):
+        for (label, curve), (colour, marker) in zip(curves.items(), looks, strict=False):
             budgets = [point.budget / unit for point in curve]
             values = [getattr(point, field) * scale for point in curve]
-            label = eviction if beside_lru else None
             axes.plot(budgets, values, color=colour, marker=marker, markersize=2.5, label=label)
         axes.axvline(workload.enough / unit, color=GREEN, linestyle="--", label=every_hit)
-        if budget is not None and budget <= largest:
-            axes.axvline(budget / unit, color=INK, linewidth=1, label="Chosen")
+        if budget is not None:
+            beyond = ", beyond the axis" if budget > largest else ""
+            label = f"Chosen: {markup.size(budget)}{beyond}"
+            axes.axvline(
+                min(budget, largest) / unit, color=INK, linewidth=1, linestyle=":" if beyond else "-", label=label
+            )
         style(axes, f"Budget ({unit_name})", ylabel)
         axes.set_ylim(bottom=0)
     grid[0].set_ylim(-2, 102)
-    key = legend(grid[0], loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2)
+    grid[0].set_title(title or " ", fontsize=10, loc="left", color=INK)
+    key = grid[2].legend(
+        *grid[0].get_legend_handles_labels(), loc="lower right", bbox_to_anchor=(1, 1), ncols=4, **LEGEND_STYLE
+    )
     key.set_in_layout(False)
+
+
+def budget_curves(
+    workload: Workload, budget: int | None = None, beside_lru: bool = False, title: str | None = None
+) -> Figure:
+    """Hit rate, bytes held and time saved against the budget, with the smallest that gets every hit."""
+    figure = new_plot(9, 2.5)
+    draw_budget_curves(figure, workload, budget, TITLES.get(workload.cache, "") if title is None else title, beside_lru)
     return figure
 
 
-def lookups(trace: Sequence[Access]) -> Figure:
-    """Hits and misses by module and step, from `Attachment.trace`."""
+def lookups(trace: Sequence[Access], masks: Sequence[str] = ()) -> Figure:
+    """Hits and misses by module and step, from `Attachment.trace`. The report's `masks` mark where chunks begin."""
     if not trace:
         raise ValueError("This cache made no lookups in the latest call. Its report says why.")
     modules = list(dict.fromkeys(access.module for access in trace))
@@ -87,16 +108,17 @@ def lookups(trace: Sequence[Access]) -> Figure:
     axes = new_axes(8, 1.2 + 0.17 * min(len(modules), _MOST_LABELS))
     colours = ListedColormap([ORANGE, PALE_BLUE])
     axes.imshow(reused, aspect="auto", cmap=colours, vmin=0, vmax=1, interpolation="nearest")
-    missed_rows, missed_steps = np.nonzero(reused == 0)
-    axes.scatter(missed_steps, missed_rows, s=10, c=INK, marker="x", linewidths=0.7, label="Computed")
+    axes.scatter([], [], s=40, c=ORANGE, marker="s", label="Computed")
     axes.scatter([], [], s=40, c=PALE_BLUE, marker="s", label="Reused")
+    for number, start in enumerate(itertools.accumulate(map(len, masks[:-1]))):
+        axes.axvline(start - 0.5, color=INK, linewidth=1, label=None if number else "A new chunk or stage")
     labelled = range(0, len(modules), math.ceil(len(modules) / _MOST_LABELS))
     labels = [modules[row].partition(".")[2] for row in labelled]
     axes.set_yticks(labelled, labels, parse_math=False)
     whole_number_ticks(axes)
-    style(axes, "Step")
+    style(axes, "Step", title="Lookups")
     axes.grid(False)
-    legend(axes, loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
+    legend(axes, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
     return figure_of(axes)
 
 
@@ -117,7 +139,7 @@ def block_chains(chains: Mapping[str, Sequence[bytes]]) -> Figure:
         seen.update(keys)
     axes.set(yticks=[], ylim=(len(chains) - 0.6, -0.6), xlim=(-0.6, longest - 0.4))
     whole_number_ticks(axes)
-    style(axes, "Block (filled: reused; hollow: computed)")
+    style(axes, "Block (filled: reused; hollow: computed)", title="Chains of block keys")
     axes.grid(False)
     axes.spines["left"].set_visible(False)
     return figure_of(axes)
@@ -149,6 +171,6 @@ def load_timeline(times: Sequence[Mapping[str, float | None]]) -> Figure:
             label=label,
         )
     axes.invert_yaxis()
-    style(axes, "Milliseconds since the load began", "Layer")
+    style(axes, "Milliseconds since the load began", "Layer", "Loading against compute")
     legend(axes, loc="upper right")
     return figure_of(axes)

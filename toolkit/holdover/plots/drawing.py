@@ -19,6 +19,7 @@ ORANGE = "#e07b00"
 GREEN = "#12a079"
 PINK = "#cc6fa7"
 GREY = "#8a8a8a"
+LEGEND_STYLE: dict[str, Any] = {"frameon": False, "fontsize": 8, "labelcolor": INK}
 
 
 class Plot(Figure):
@@ -60,7 +61,7 @@ def whole_number_ticks(axes: Axes) -> None:
 
 def legend(axes: Axes, **options: Any) -> Legend:
     handles, labels = axes.get_legend_handles_labels()
-    made = axes.legend(handles, labels, frameon=False, fontsize=8, labelcolor=INK, **options)
+    made = axes.legend(handles, labels, **LEGEND_STYLE, **options)
     for text in made.get_texts():
         legible(text)
     return made

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.transforms import offset_copy
 
 from holdover import markup
 from holdover.plots.drawing import BLUE, GREEN, GREY, INK, ORANGE, PINK, figure_of, legend, new_axes, new_plot, style
@@ -18,7 +19,9 @@ from holdover.study.front import pareto_front
 from holdover.study.metrics import PSNR_CAP, metric_label
 from holdover.study.naming import FEWER_STEPS
 from holdover.study.standings import best_points
+from holdover.study.targets import checked_target
 from holdover.study.trial import Trial
+from holdover.study.verdicts import Target, Verdict, best_for, describe_target, verdict
 
 Look = tuple[str, str]  # a colour and a marker
 _LOOKS = {"FittedPlan": (BLUE, "o"), "VelocitySkip": (ORANGE, "s"), FEWER_STEPS: (GREY, "v")}
@@ -36,7 +39,8 @@ _SPARE_COLOURS = [
     "#3b4cc0",
 ]
 _SPARE_MARKERS = "D^PXh*<>dp"  # one fewer than the colours, so that the pairs do not repeat
-_FEW_KINDS = 4  # with more, the legend goes outside and the ranges of samples are left out
+_GOLD = "#f5c518"
+_FEW_KINDS = 4  # with more, the ranges of samples are left out
 _COSTS = {"speedup": ("Speed-up, end to end", "{x:g}x"), "work": ("Denoiser work, in full steps", "{x:g}")}
 
 
@@ -76,8 +80,26 @@ def _ceiling(trials: Sequence[Trial], metric: str) -> float:
     return max(below) + 1 + 0.1 * (max(below) - min(below))
 
 
+def _kind(trial: Trial) -> str:
+    return f"{trial.kind} (older code)" if trial.outdated else trial.kind
+
+
+def _draw_target(axes: Axes, trials: Sequence[Trial], scene: _Scene, target: Target) -> None:
+    line: dict[str, Any] = {"color": GREEN, "linewidth": 1.2, "linestyle": "-.", "zorder": 1}
+    label = f"Target: {describe_target(target)}"
+    if isinstance(target, int) and scene.cost == "work":
+        axes.axvline(target, label=label, **line)
+    elif not isinstance(target, int) and scene.metric == "psnr":
+        axes.axhline(target.decibels, label=label, **line)
+    best = best_for(trials, target)
+    if best is not None:
+        label = "Best for the target" + ("" if verdict(best, target) is Verdict.MET else " (not sure)")
+        place = (scene.place(best), scene.height(best))
+        axes.scatter(*place, s=120, c=_GOLD, marker="*", edgecolors=INK, linewidths=0.5, zorder=5, label=label)
+
+
 def _draw_kind(axes: Axes, trials: Sequence[Trial], scene: _Scene, look: Look) -> None:
-    kind = trials[0].kind
+    kind = _kind(trials[0])
     metric = scene.metric
     colour, marker = look
     places = list(map(scene.place, trials))
@@ -103,28 +125,37 @@ def frontier(
     chosen: Trial | None = None,
     axes: Axes | None = None,
     cost: Literal["speedup", "work"] = "speedup",
+    target: Mapping[str, Any] | None = None,
 ) -> Figure:
-    """Mean quality against speed-up or work. A line joins each kind's best trials, and a bar spans the samples."""
+    """Mean quality against speed-up or work. A line joins each kind's best trials, and a bar spans the samples.
+
+    `target` holds what `tune` takes, such as {"psnr": 35}.
+    """
     if cost not in _COSTS:
         raise ValueError(f'cost must be "speedup" or "work", not {cost!r}.')
-    kinds = list(dict.fromkeys(trial.kind for trial in trials))
+    kinds = list(dict.fromkeys(map(_kind, trials)))
     is_crowded = len(kinds) > _FEW_KINDS
-    beside = axes is None and is_crowded
-    axes = axes or (new_axes(8.4, 4.6) if is_crowded else new_axes())
+    beside = axes is None
+    axes = axes or new_axes(8.4, 4.6 if is_crowded else 3.8)
     drawn = [trial for trial in trials if getattr(trial, cost) > 0]
     scene = _Scene(metric, cost, _ceiling(drawn, metric), is_crowded)
     spare_looks = _spare_looks()
     for kind in kinds:
         look = _LOOKS.get(kind) or next(spare_looks)  # first, so that a kind looks the same against either cost
-        if of_kind := [trial for trial in drawn if trial.kind == kind]:
+        if of_kind := [trial for trial in drawn if _kind(trial) == kind]:
             _draw_kind(axes, of_kind, scene, look)
     if chosen is not None:
-        axes.scatter(scene.place(chosen), scene.height(chosen), s=190, c="none", edgecolors=INK, zorder=4)
+        axes.scatter(scene.place(chosen), scene.height(chosen), s=230, c="none", edgecolors=INK, zorder=4)
+        axes.scatter([], [], s=70, c="none", edgecolors=INK, label="Chosen")
+    aim = None if target is None else checked_target(**target)
+    if aim is not None:
+        _draw_target(axes, drawn, scene, aim)
     if math.isfinite(scene.ceiling):
         axes.axhline(scene.ceiling, color=INK, linewidth=0.6, linestyle=":", label="Identical to uncached")
 
     places = list(map(scene.place, drawn))
     places += [1.0, 2.0] if cost == "speedup" or not places else []
+    places += [aim] if isinstance(aim, int) and cost == "work" else []
     axes.set_xlim(min(places) / 1.08, max(places) * 1.15)
     xlabel, tick_format = _COSTS[cost]
     _log_axis(axes, tick_format)
@@ -136,11 +167,9 @@ def frontier(
     style(axes, xlabel, metric_label(metric), "Mean quality and range of samples" if has_bars else "Quality by method")
     if beside:
         legend(axes, loc="upper left", bbox_to_anchor=(1, 1))
-    elif is_crowded:
-        legend(axes, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
     else:
-        is_higher_better = not trials or trials[0].higher_is_better(metric)
-        legend(axes, loc=f"{'lower' if is_higher_better else 'upper'} {'left' if cost == 'speedup' else 'right'}")
+        below = offset_copy(axes.transAxes, figure_of(axes), y=-28, units="points")
+        legend(axes, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, ncols=2, columnspacing=1)
     return figure_of(axes)
 
 

@@ -20,7 +20,7 @@ def quality_by_frame(sample: Sample, axes: Axes | None = None) -> Figure:
     scores = sample.psnr_by_frame
     axes.plot(range(1, len(scores) + 1), scores, color=BLUE, marker="o", markersize=3)
     whole_number_ticks(axes)
-    style(axes, "Frame", "PSNR (dB)")
+    style(axes, "Frame", "PSNR (dB)", "Quality of each frame")
     return figure_of(axes)
 
 

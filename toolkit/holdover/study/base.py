@@ -1,6 +1,5 @@
 """What a study holds: its calls and references, which are checked before any work."""
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Self
@@ -9,13 +8,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from holdover import markup
 from holdover.files import PathLike
-from holdover.pipeline.parts import check_pipeline
+from holdover.pipeline.parts import UnsupportedPipeline, check_pipeline
 from holdover.pipeline.private import Pipeline
 from holdover.settings import GIB, Bytes, explain
 from holdover.study import progress, targets
 from holdover.study.calls import Call, CallSpec, parse_calls, split, step_count
+from holdover.study.gauges import new_bar
 from holdover.study.ledger import Ledger
 from holdover.study.metrics import Metric, Metrics, all_metrics
+from holdover.study.progress import Turns
 from holdover.study.ranks import Ranks
 from holdover.study.records import TrajectoryRecord
 from holdover.study.references import Reference
@@ -46,6 +47,8 @@ class StudyBase:
         distributed: bool = True,
     ) -> None:
         check_pipeline(pipe)
+        if getattr(pipe, "vae", ...) is None:
+            raise UnsupportedPipeline("A study scores pictures, and this pipeline has no VAE to decode them with.")
         self.time_limit = time_limit
         self.max_seeds = targets.check_seeds(max_seeds)
         self._pipe = pipe
@@ -55,7 +58,7 @@ class StudyBase:
         memory = _memory(memory_limit)
         self._bench = Workbench(pipe, self.fit_calls, self.test_calls, self._metrics, folder, memory, distributed)
         self._bench.on_damage(self._repair)
-        self._lock = threading.RLock()
+        self._turns = Turns()
         self._depth = 0
 
     @property
@@ -82,6 +85,10 @@ class StudyBase:
     def ranks(self) -> Ranks:
         return self._bench.ranks
 
+    @property
+    def shows_progress(self) -> bool:
+        return self._shows_progress and not self.ranks.rank
+
     def _limit(self, seconds: float | None = None) -> progress.TimeLimit | None:
         return progress.time_limit(self.time_limit if seconds is None else seconds)
 
@@ -89,8 +96,8 @@ class StudyBase:
     def _working(
         self, limit: progress.TimeLimit | None, probe: bool = True, check: Check | None = None
     ) -> Iterator[None]:
-        monitor = progress.Bar() if self._shows_progress and not self.ranks.rank else progress.Monitor()
-        with self._lock, progress.watching(monitor, limit):
+        monitor = new_bar() if self.shows_progress else progress.Monitor()
+        with progress.watching(monitor, limit), self._turns.taken():
             is_outermost = not self._depth
             self._depth += 1
             try:
@@ -136,7 +143,14 @@ class StudyBase:
     @property
     def trials(self) -> list[Trial]:
         ledger = self._bench.ledger
-        return [] if ledger is None else list(ledger.trials.values())
+        return [] if ledger is None else ledger.listed()
+
+    def stands_by(self, trial: Trial) -> bool:
+        """Whether the pipeline still looks as it did for a trial. This runs nothing, so it may doubt without cause."""
+        lineage = self._bench.lineage
+        if lineage.name not in trial.results[0].reference.name:
+            return False
+        return bool(self._depth) or lineage.looks_the_same()  # work that is under way has its own checks
 
     def _trajectories(self) -> list[TrajectoryRecord]:
         return [trajectory for reference in self._known_references() for trajectory in reference.trajectories]

@@ -73,12 +73,16 @@ def _with(value: Any, ladder: list[Any]) -> list[Any]:
     return ladder if value in ladder else sorted([*ladder, value])
 
 
+def searchable(kind: type[StepPolicy]) -> Ladders:
+    found = {name: _ladder(field) for name, field in kind.model_fields.items()}
+    return {name: values for name, values in found.items() if len(values) > 1}
+
+
 def ladders_of(policy: type[StepPolicy] | StepPolicy) -> Ladders:
     """The fields that an instance was given are left as they are."""
     kind = policy if isinstance(policy, type) else type(policy)
     given = set() if isinstance(policy, type) else policy.model_fields_set
-    found = {name: _ladder(field) for name, field in kind.model_fields.items() if name not in given}
-    ladders = {name: values for name, values in found.items() if len(values) > 1}
+    ladders = {name: values for name, values in searchable(kind).items() if name not in given}
     if not ladders:
         left = " that is left unset" if given else ""
         raise ValueError(
@@ -99,7 +103,7 @@ def first_setting(policy: type[StepPolicy] | StepPolicy) -> StepPolicy:
     return policy(**{name: ladders[name][len(ladders[name]) // 2] for name in required})
 
 
-def _first_true(test: Callable[[int], bool], start: int, count: int) -> int:
+def first_true(test: Callable[[int], bool], start: int, count: int) -> int:
     """Of a test that turns true once, or `count` if it never does. It takes few tries if that is near `start`."""
     is_true = test(start)
     direction = -1 if is_true else 1
@@ -155,7 +159,7 @@ class FieldSearch(SettingSearch):
         """The better of the two settings of the lever between which it turns cheap."""
         name, adds_work = self._lever
         line = self._along(policy, name)[:: -1 if adds_work else 1]
-        first = _first_true(lambda at: is_cheap(self._trial(line[at])), line.index(policy), len(line))
+        first = first_true(lambda at: is_cheap(self._trial(line[at])), line.index(policy), len(line))
         return min(line[max(0, first - 1) : first + 1], key=lambda each: loss(self._trial(each)))
 
     def _descend(self, is_cheap: Test, loss: Loss) -> None:

@@ -14,6 +14,7 @@ from holdover.study.metrics import Metric
 from holdover.study.naming import Name, distinct_label, name_of
 from holdover.study.records import TrialRecord
 from holdover.study.references import Reference, References
+from holdover.study.revision import revision
 from holdover.study.scoring import Candidate, Result, Scored, Scorer, is_against
 from holdover.study.split import NothingToScore, Split
 from holdover.study.trial import Trial
@@ -26,7 +27,7 @@ def _behaviour(trial: Trial) -> str:
 
 
 def _as_outdated(trial: Trial) -> Trial:
-    return dataclasses.replace(trial, label=trial.label + _OLDER_CODE, candidate=None, outdated=True)
+    return dataclasses.replace(trial, label=trial.label + _OLDER_CODE, candidate=None, revision=None)
 
 
 def _keys(calls: Sequence[Call]) -> set[str]:
@@ -59,15 +60,22 @@ class Ledger:
     def _trial(self, name: Name, candidate: Candidate | None, results: list[Result], timed: bool) -> Trial:
         label, kind, settings = name
         remarks = self.split.remarks
-        return Trial(
-            label, kind, candidate, results, timed, self._metrics, self.origin, remarks=remarks, settings=settings
-        )
+        trial = Trial(label, kind, candidate, results, timed, self._metrics, self.origin, remarks=remarks)
+        code = b"" if trial.policy is None else revision(type(trial.policy))
+        return dataclasses.replace(trial, settings=settings, revision=code)
+
+    def listed(self) -> list[Trial]:
+        """The trials, once those whose policy has been edited are marked."""
+        for key, trial in list(self.trials.items()):
+            if trial.candidate is not None and trial.outdated:
+                self._list(key, _as_outdated(trial))
+        return list(self.trials.values())
 
     def _list(self, key: str, trial: Trial) -> Trial:
         """Put a trial among the others, under a label of its own."""
-        taken = {other.label: other.candidate for name, other in self.trials.items() if name != key}
+        taken = {other.label: other.candidate for name, other in list(self.trials.items()) if name != key}
         known = self.trials.get(key)
-        keeps_label = known is not None and known.outdated == trial.outdated and known.label.startswith(trial.label)
+        keeps_label = known is not None and known.revision == trial.revision and known.label.startswith(trial.label)
         label = (
             known.label if known is not None and keeps_label else distinct_label(trial.label, trial.candidate, taken)
         )

@@ -158,6 +158,13 @@ class Lineage:
         if self.name and not self._has_drifted and not all(map(self._runner.is_pure, self._calls)):
             self._known_looks.add(f"look-{self.name}-{self._look()}")
 
+    def _changes(self, glance: list[object]) -> set[int]:
+        pairs = itertools.zip_longest(glance, self._glance)
+        return {at for at, (now, before) in enumerate(pairs) if now is not before and now != before}
+
+    def looks_the_same(self) -> bool:
+        return self._changes(Glance(self._runner.pipe).words) <= self._restless
+
     def _check_after_run(self) -> None:
         """Another cell or a callback may edit the pipeline, and the run must not then be filed under the old name."""
         if self._is_checking or not self.name:
@@ -165,8 +172,7 @@ class Lineage:
         runner = self._runner
         checks = self._checks
         glance = Glance(runner.pipe).words
-        pairs = itertools.zip_longest(glance, self._glance)
-        changed = {at for at, (now, before) in enumerate(pairs) if now is not before and now != before}
+        changed = self._changes(glance)
         if not checks.on_any_rank(bool(changed - self._restless)):
             return
         is_comparable = len(glance) == len(self._glance)

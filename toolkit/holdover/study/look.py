@@ -19,7 +19,7 @@ from holdover.pipeline.hooks import locked
 from holdover.pipeline.inspector import Inspector
 from holdover.pipeline.parts import describe_scheduler, guiders, models
 from holdover.pipeline.private import Pipeline
-from holdover.pipeline.reach import captured, globals_used, members
+from holdover.pipeline.reach import captured, globals_used, instructions, members
 from holdover.settings import Settings
 
 _LONGEST = 1000  # items of a container that are read
@@ -140,16 +140,10 @@ class Look(Glance):
         return digest(repr(self.words), checksums(self.tensors, portable=True)).hex()[:16]
 
 
-def _source(body: types.CodeType) -> list[object]:
-    """A function's instructions and constants, those of inner functions included."""
-    constants = [_source(each) if isinstance(each, types.CodeType) else each for each in body.co_consts]
-    return [body.co_code, body.co_names, *constants]
-
-
 def _contents(value: object) -> Iterable[object]:
     """What can be read of something that is not plain state."""
     if isinstance(value, types.FunctionType):
-        return [_source(value.__code__), captured(value), globals_used(value)]
+        return [instructions(value.__code__), captured(value), globals_used(value)]
     if isinstance(value, type):
         return members(value)
     if isinstance(value, torch.ScriptObject):  # the packed weights of torch's own quantization

@@ -1,13 +1,14 @@
 """Progress, cancellation and time limits."""
 
+import threading
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
-from tqdm.auto import tqdm
+_POLL = 0.1  # seconds
 
 
 class OutOfTime(TimeoutError):
@@ -21,38 +22,19 @@ class TargetMissed(UserWarning):
 class Monitor:
     """Hears of a study's work on one thread. Raising from `check` stops the work within a step."""
 
+    is_in_background = False
+
     def begin(self, label: str, total: int) -> None: ...
     def reach(self, done: float) -> None: ...
     def end(self) -> None: ...
     def say(self, text: str) -> None: ...
     def check(self) -> None: ...
 
+    def give_way(self) -> None:
+        """Another thread is waiting for the study."""
+
     def warn(self, text: str, category: type[Warning] = UserWarning) -> None:
         warnings.warn(f"Holdover: {text}", category, stacklevel=3)
-
-
-class Bar(Monitor):
-    """One progress bar for a whole operation, made when it first has something to show."""
-
-    def __init__(self) -> None:
-        self._bar: tqdm[NoReturn] | None = None
-
-    def begin(self, label: str, total: int) -> None:
-        if self._bar is None:
-            self._bar = tqdm(leave=False, bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left")
-        self._bar.set_description_str(label, refresh=False)
-        self._bar.reset(total)
-
-    def reach(self, done: float) -> None:
-        if self._bar is not None:
-            self._bar.update(min(done, self._bar.total or 0) - self._bar.n)
-
-    def end(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def say(self, text: str) -> None:
-        tqdm.write(text)
 
 
 class TimeLimit(NamedTuple):
@@ -100,3 +82,32 @@ def watching(fallback: Monitor, limit: TimeLimit | None = None) -> Iterator[None
         fallback.end()
         monitor.reset(watcher)
         _deadline.reset(deadline)
+
+
+class Turns:
+    """A study's lock. Work in the background gives way to a cell, and whoever must wait says so."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._holder = Monitor()
+
+    def _wait(self) -> None:
+        current().begin("Waiting for other work on this study", 1)
+        while True:
+            if not current().is_in_background:
+                self._holder.give_way()
+            if self._lock.acquire(timeout=_POLL):
+                return
+            check()
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            self._wait()
+        outer = self._holder
+        self._holder = current()
+        try:
+            yield
+        finally:
+            self._holder = outer
+            self._lock.release()

@@ -3,7 +3,6 @@
 import copy
 import enum
 import functools
-import logging
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -37,6 +36,7 @@ from holdover.steps.policy import may_meddle
 from holdover.steps.stepper import Observer, Start
 from holdover.study import progress
 from holdover.study.calls import Call
+from holdover.study.logs import LibraryLogs
 from holdover.study.peers import Peer, call_changes
 from holdover.study.sharing import SharedWork
 from holdover.study.sound import sound_in
@@ -92,21 +92,6 @@ def _tidying_up(pipe: Pipeline) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def _without_logged_errors() -> Iterator[None]:
-    """Each block of a modular pipeline logs the traceback of an error on its way out, even of a time limit."""
-    logger = logging.getLogger("diffusers.modular_pipelines.modular_pipeline")
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR
-
-    logger.addFilter(is_wanted)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_wanted)
-
-
 class Runner:
     def __init__(self, pipe: Pipeline, work: SharedWork | None = None) -> None:
         check_pipeline(pipe)
@@ -116,6 +101,7 @@ class Runner:
         self.after_run: Callable[[], None] = lambda: None
         self.has_users_code = True
         self._work = work
+        self._logs = LibraryLogs()
         self._peers_arguments: dict[str, Any] | None = None  # while a peer is on
         self._encoders = Engine(UNCACHED.replace(encoders=True)).caches
         self.forget_shared_work()
@@ -219,7 +205,7 @@ class Runner:
             calls_before = engine.totals.denoiser_calls
 
             def work() -> Any:
-                with suppress(StopRun), _tidying_up(pipe), _without_logged_errors():
+                with suppress(StopRun), _tidying_up(pipe), self._logs.filtered():
                     return engine.call(pipe, hooks, forward, bound, start, observe, ask=ask)
                 return None
 

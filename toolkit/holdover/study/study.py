@@ -184,11 +184,11 @@ class Study(StudyBase):
         """The cheapest setting under which new requests have a mean of `psnr` dB, or a `share` of them (by default
         0.9) reach `floor` dB; or the best within `steps` steps a trajectory. It is timed.
 
-        `policy` is a class with bounded fields, or an instance whose given fields are kept. `vllm_omni` keeps
-        `VelocitySkip` to what that server can run. `config` sets the other caches; without it, those that the calls
-        have no use for are left out. While the samples are too few to tell, this adds seeds to the test calls, up
-        to `max_seeds`. If it cannot be sure even so, or the target is out of reach or of time, it warns and returns the
-        best found, with `reached` false.
+        `policy` is a built-in class, one with bounded fields, or an instance whose given fields are kept.
+        `vllm_omni` keeps `VelocitySkip` to what that server can run. `config` sets the other caches; without it, those
+        that the calls have no use for are left out. While the samples are too few to tell, this adds seeds to the test
+        calls, up to `max_seeds`. If it cannot be sure even so, or the target is out of reach or of time, it warns and
+        returns the best found, with `reached` false.
         """
         target = targets.checked_target(psnr, floor, share, steps)
         max_seeds = targets.check_seeds(self.max_seeds if max_seeds is None else max_seeds)

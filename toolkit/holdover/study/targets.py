@@ -147,7 +147,16 @@ class Floor(Quality):
         return f"{self.decibels:g} dB in {100 * self.share:g}% of requests"
 
 
-def checked_target(psnr: float | None, floor: float | None, share: float | None, steps: int | None) -> Quality | int:
+def as_arguments(target: Quality | int) -> dict[str, float]:
+    """Those of `tune` that name this target."""
+    if isinstance(target, int):
+        return {"steps": target}
+    return {"floor": target.decibels, "share": target.share} if isinstance(target, Floor) else {"psnr": target.decibels}
+
+
+def checked_target(
+    psnr: float | None = None, floor: float | None = None, share: float | None = None, steps: int | None = None
+) -> Quality | int:
     """A quality to reach, or the steps to stay within."""
     if share is not None and floor is None:
         raise ValueError("share is the share of requests that reach a floor, so give a floor in dB too.")

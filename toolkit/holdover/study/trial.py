@@ -22,6 +22,7 @@ from holdover.study.evidence import CONFIDENCE, Evidence, Interval
 from holdover.study.fit.estimator import fit_estimator
 from holdover.study.metrics import PSNR_CAP, Metric, psnr
 from holdover.study.records import Setting, Training
+from holdover.study.revision import present_class, revision
 from holdover.study.samples import prompt_of
 from holdover.study.scoring import Candidate, Result
 
@@ -86,8 +87,8 @@ class Trial:
     reached: bool | None = None
     """Whether `tune` met its target and, for a quality, is sure enough that new requests will."""
     remarks: tuple[str, ...] = ()
-    outdated: bool = False
-    """Whether it came from older code of the user's policy, which may now give another result."""
+    revision: bytes | None = b""
+    """Of the code of the user's policy when it ran. None if that is known to be older code."""
     added_calls: tuple[Call, ...] = ()
     """The test calls with the new seeds that a search added."""
     floor: float | None = None
@@ -105,6 +106,13 @@ class Trial:
     @property
     def policy(self) -> StepPolicy | None:
         return None if self.candidate is None else self.candidate.config.steps
+
+    @property
+    def outdated(self) -> bool:
+        """Whether it came from older code of the user's policy, which may now give another result."""
+        if self.policy is None:
+            return self.revision is None
+        return self.revision != revision(present_class(type(self.policy)))
 
     def without_idle_caches(self) -> "Trial":
         first, *others = (result.record.idle for result in self.test_results)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from holdover import markup
 from holdover.config import Config
+from holdover.steps.mask import FixedMask
 from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import StepPolicy
 from holdover.steps.velocity import VelocitySkip
@@ -16,6 +17,7 @@ from holdover.study.calibration import awaits_calibration, can_calibrate
 from holdover.study.calls import Call, reseeded
 from holdover.study.confirm import Confirmation, Finding
 from holdover.study.fields import FieldSearch, first_setting, ladders_of
+from holdover.study.masks import MaskSearch
 from holdover.study.scoring import Candidate
 from holdover.study.setting_search import SettingSearch, spent
 from holdover.study.targets import Floor, Quality
@@ -40,7 +42,7 @@ class Options(NamedTuple):
             raise TypeError(f"policy must be a step or block policy, or its class, got {policy!r:.80}.")
         if self.vllm_omni and policy is not VelocitySkip:
             raise ValueError("vLLM-Omni runs only DreamZero's rule, so vllm_omni=True needs policy=VelocitySkip.")
-        if policy not in (FittedPlan, VelocitySkip):
+        if policy not in (FittedPlan, VelocitySkip, FixedMask):
             ladders_of(policy)
             first_setting(policy)
         return self
@@ -75,6 +77,8 @@ class Tuning(ABC):
         policy = self._options.policy
         if policy is VelocitySkip:
             return Thresholds(self._calibrate, self._study.cosines, self._study.steps, self._options.vllm_omni)
+        if policy is FixedMask:
+            return MaskSearch(self._calibrate, self._study.steps)
         ladders = ladders_of(policy)
         first = first_setting(policy)
         if awaits_calibration(first) or (isinstance(policy, type) and can_calibrate(first)):

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdover.config import Config
@@ -16,7 +16,10 @@ from holdover.exact.store import STORES, Eviction
 from holdover.pipeline.private import Pipeline
 from holdover.study import progress
 from holdover.study.calls import Call, CallSpec
+from holdover.study.gauges import new_bar
 from holdover.study.runner import Runner
+
+REACH = 1.25  # of the smallest budget that gets every hit, up to which others are worth showing
 
 
 class Outcome(NamedTuple):
@@ -29,24 +32,32 @@ class Outcome(NamedTuple):
     """The computing that the hits avoid, for a pipeline call. The lookups' own cost is not taken off."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workload:
     """One cache's lookups, call by call, recorded with no budget so that each has its size and time."""
 
     calls: Sequence[Sequence[Access]]
     eviction: Eviction
     reasons: Sequence[str] = ()
+    cache: str = ""
+    _replays: dict[tuple[int, Eviction], Outcome] = field(default_factory=dict, init=False, repr=False)
 
-    @property
+    @functools.cached_property
     def lookups(self) -> int:
         return sum(len(access.keys) for call in self.calls for access in call)
 
     def reordered(self, order: Sequence[int]) -> "Workload":
         """The workload of making the recorded calls in this order. A call may come many times."""
-        return Workload([self.calls[index] for index in order], self.eviction, self.reasons)
+        return Workload([self.calls[index] for index in order], self.eviction, self.reasons, self.cache)
 
     def replay(self, budget: int, eviction: Eviction | None = None) -> Outcome:
-        store = STORES[eviction or self.eviction](budget)
+        asked = (budget, eviction or self.eviction)
+        if asked not in self._replays:  # a slider draws the same curve again at each move
+            self._replays[asked] = self._replay(*asked)
+        return self._replays[asked]
+
+    def _replay(self, budget: int, eviction: Eviction) -> Outcome:
+        store = STORES[eviction](budget)
         hits = 0
         most = 0
         seconds = 0.0
@@ -77,7 +88,7 @@ class Workload:
 
     def curve(self, points: int = 20, eviction: Eviction | None = None) -> list[Outcome]:
         """Outcomes from no budget to a quarter more than is enough."""
-        top = 1.25 * (self.enough or self.unlimited.bytes)
+        top = REACH * (self.enough or self.unlimited.bytes)
         budgets = {self.enough, *(round(top * i / points) for i in range(points + 1))}
         return [self.replay(budget, eviction) for budget in sorted(budgets)]
 
@@ -90,11 +101,12 @@ def record(pipe: Pipeline, calls: Sequence[CallSpec | Call], config: Config | No
     changes = {name: part.model_copy(update=empty[name]) for name in CACHES if (part := getattr(config, name))}
     engine = Engine(config.replace(**changes), measuring=True, profile=True)
     traces: dict[str, list[list[Access]]] = {name: [] for name in engine.caches}
-    progress.current().begin("Recording lookups", len(calls))
-    with contextlib.closing(engine):
+    with progress.watching(new_bar()), contextlib.closing(engine):
+        progress.current().begin("Recording lookups", len(calls))
         for done, call in enumerate(calls, 1):
             runner.execute(call if isinstance(call, Call) else Call.parse(call), engine, output_type=None)
             for name, cache in engine.caches.items():
                 traces[name].append(cache.trace)
             progress.current().reach(done)
-    return {name: Workload(traces[name], cache.eviction, list(cache.reasons)) for name, cache in engine.caches.items()}
+    caches = engine.caches.items()
+    return {name: Workload(traces[name], cache.eviction, list(cache.reasons), name) for name, cache in caches}

@@ -7,68 +7,97 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import ipywidgets as w
 
 from holdover.steps.policy import StepPolicy
+from holdover.ui.recipes import Foreign, PlanCounts, Recipe
+from holdover.ui.screen import Screen
 from holdover.ui.widgets import AnyWidget, WidgetGroup
 
-ROW_STYLE = {"description_width": "96px"}
+ROW_STYLE = {"description_width": "88px"}
 ROW_LAYOUT = {"width": "auto"}
-GROWING = {"flex": "1", "width": "auto"}
+GROWING = {"flex": "1", "width": "auto", "min_width": "0"}
 
+Setting = TypeVar("Setting", bound=Recipe | Foreign)
 Policy = TypeVar("Policy", bound=StepPolicy)
 
 
-class PlanCounts(NamedTuple):
-    """The steps of a plan that is still to be fitted."""
-
-    first: int
-    later: int  # in each later chunk of a video
-
-
-Recipe = StepPolicy | PlanCounts
+class Wiring(NamedTuple):
+    screen: Screen
+    moved: Callable[[], None]  # a person changed the setting
+    train: Callable[[PlanCounts, float], None]
 
 
-class Controls(ABC, Generic[Policy]):
-    """The widgets that set one kind of policy. They call `changed` after each move."""
+class Controls(ABC, Generic[Setting]):
+    """The widgets that set one kind of policy."""
 
+    about: str  # what the policy does, for a newcomer
     view: w.Box
 
-    def __init__(self, widgets: WidgetGroup, changed: Callable[[], None]) -> None:
-        self._widgets = widgets
-        self._changed = changed
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._widgets = wiring.screen.widgets.subgroup()
 
     @abstractmethod
-    def recipe(self) -> Recipe:
+    def recipe(self) -> Recipe | Foreign:
         """What the widgets are set to."""
 
     @abstractmethod
-    def accepts(self, policy: StepPolicy) -> bool:
-        """Whether `restore` can show this policy."""
+    def restore(self, setting: Setting) -> None:
+        """Set the widgets."""
 
-    @abstractmethod
-    def restore(self, policy: Policy) -> None:
-        """Set the widgets to a policy."""
+    def accepts(self, setting: Recipe | Foreign) -> bool:
+        """Whether `restore` can show a setting that goes by this policy's name."""
+        return True
 
-    @abstractmethod
+    @property
+    def can_sweep(self) -> bool:
+        return True
+
     def sweep(self) -> list[Recipe]:
         """Settings across the policy's range."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def searched(self) -> type[StepPolicy] | StepPolicy:
-        """What “Find fastest” gives to `tune`."""
+    @property
+    def can_search(self) -> bool:
+        return True
+
+    def search(self) -> dict[str, Any]:
+        """The arguments with which `tune` searches this policy."""
+        raise NotImplementedError
 
     def close(self) -> None:
         self._widgets.close()
 
     def _watch(self, *controls: w.ValueWidget) -> None:
         for control in controls:
-            control.observe(lambda _: self._changed(), "value")
+            self._wiring.screen.on_move(control, lambda _: self._wiring.moved())
 
 
-def labelled(widgets: WidgetGroup, kind: type[AnyWidget], description: str, **options: Any) -> AnyWidget:
+class NoControls(Controls[Recipe | Foreign]):
+    """For a setting that has nothing to move, or whose controls cannot be built."""
+
+    can_sweep = False
+    can_search = False
+
+    def __init__(self, wiring: Wiring, setting: Recipe | Foreign, about: str) -> None:
+        super().__init__(wiring)
+        self._setting = setting
+        self.about = about
+        self.view = self._widgets.make(w.VBox)
+
+    def recipe(self) -> Recipe | Foreign:
+        return self._setting
+
+    def accepts(self, setting: Recipe | Foreign) -> bool:
+        return setting == self._setting
+
+    def restore(self, setting: Recipe | Foreign) -> None: ...
+
+
+def labelled(widgets: WidgetGroup, kind: type[AnyWidget], description: str, tooltip: str, **options: Any) -> AnyWidget:
     """A control on a row of its own, with its label in line with the others."""
     options.setdefault("layout", ROW_LAYOUT)
     if hasattr(kind, "continuous_update"):
         options["continuous_update"] = False  # each change starts a run
-    return widgets.make(kind, description=description, style=ROW_STYLE, **options)
+    return widgets.make(kind, description=description, tooltip=tooltip, style=ROW_STYLE, **options)
 
 
 def is_slider(control: w.ValueWidget) -> bool:

@@ -1,29 +1,21 @@
 """Saving the config on display, and loading one back."""
 
-import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from html import escape
 from pathlib import Path
 
 import ipywidgets as w
-from traitlets import Bunch
 
 from holdover import markup
 from holdover.config import Config
-from holdover.standalone.script import check_exportable, module_name
-from holdover.ui.budgets_tab import TITLES, budgets_of
-from holdover.ui.widgets import WidgetGroup, set_visible
+from holdover.plots.caches import TITLES
+from holdover.standalone.script import check_exportable
+from holdover.study.study import Study
+from holdover.ui.actions import Actions
+from holdover.ui.snippets import Snippets
+from holdover.ui.state import State
+from holdover.ui.widgets import set_visible
 
-_SNIPPET = """import holdover
-
-with holdover.attach(pipe, holdover.Config.load({path!r})) as cache:
-    output = pipe(...)
-cache.report()"""
-_ALONE = """import {name}
-
-{name}.apply(pipe)  # {name}.remove(pipe) undoes it
-output = pipe(...)"""
+_ALONE = "The file needs only torch and diffusers. It has no exact caches."
 
 
 def _code(text: str) -> str:
@@ -31,116 +23,157 @@ def _code(text: str) -> str:
     return f'<pre style="{style};font-family:var(--jp-code-font-family,monospace)">{escape(text)}</pre>'
 
 
+def _steps_in(config: Config) -> str:
+    return str(config.steps or "the exact caches")
+
+
 def _settings_table(config: Config) -> str:
     rows = [("Steps", config.steps or "all computed")]
-    for name, budget in budgets_of(config).items():
-        rows.append((TITLES[name], markup.size(budget)))
+    for name, title in TITLES.items():
+        cache = getattr(config, name)
+        rows.append((title, "off" if cache is None else markup.size(cache.budget)))
     return markup.table(rows)
 
 
-def _stand_alone(config: Config, path: Path) -> str:
+def _config_path(typed: Path) -> Path:
+    return typed.with_suffix(".json") if typed.suffix == ".py" else typed
+
+
+def _script_path(typed: Path) -> Path:
+    return typed.parent / f"{typed.stem}.py"
+
+
+def _file_note(state: State, path: Path, button: str) -> str:
+    """Whether the file that some code reads holds what is on display."""
+    held = state.exported.get(path)
+    if held is None:
+        return markup.notes([f"Press “{button}” to write {path} before you run this."], "info")
+    if held.replace(tuned=None) == state.config.replace(tuned=None):
+        return markup.notes([f"{path} holds this config."], "success")
+    return markup.notes([f"{path} holds an earlier config, with {_steps_in(held)}. Press “{button}” again."])
+
+
+def _stand_alone(state: State, snippets: Snippets) -> str:
+    path = _script_path(state.path)
     try:
-        check_exportable(config.steps)
-        name = module_name(path)
+        check_exportable(state.config.steps)
+        code = snippets.alone(path)
     except ValueError as refusal:
-        return markup.notes([str(refusal)], "info")
-    note = f"“Export as Python” writes {path.name}, which needs only torch and diffusers. It has no exact caches."
-    return _code(_ALONE.format(name=name)) + markup.notes([note], "info")
+        return markup.hint(str(refusal))
+    return markup.hint(_ALONE) + _file_note(state, path, "Export as Python") + _code(code)
 
 
 def _server_options(config: Config) -> str:
     try:
         export = config.to_vllm_omni()
     except ValueError as refusal:
-        return markup.notes([str(refusal)], "info")
-    return _code(export.command_line) + markup.notes([export.note], "info")
+        return markup.hint(str(refusal))
+    return markup.hint(export.note) + _code(export.command_line)
 
 
 class ExportTab:
-    def __init__(
-        self,
-        widgets: WidgetGroup,
-        get_config: Callable[[], Config],
-        set_config: Callable[[Config], None],
-        showing_errors: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._get_config = get_config
-        self._set_config = set_config
-        self._showing_errors = showing_errors
+    def __init__(self, actions: Actions, study: Study) -> None:
+        self._actions = actions
+        self._screen = screen = actions.screen
+        self._study = study
         self._asked_for = Path()  # the file that the user was last asked about replacing
+        widgets = screen.widgets
 
         self.path = widgets.make(
-            w.Text, "tuned.json", description="File", style={"description_width": "initial"}, layout={"flex": "1"}
+            w.Text,
+            str(screen.state.path),
+            description="File",
+            tooltip="Where to save or load, from the notebook's folder",
+            style={"description_width": "initial"},
+            layout={"flex": "1", "min_width": "0"},
         )
-        self.save = widgets.make(w.Button, description="Export", button_style="primary")
+        self.save = widgets.make(
+            w.Button,
+            description="Export",
+            tooltip="Save the config on display as JSON",
+            button_style="primary",
+            layout={"width": "90px"},
+        )
         self.save_script = widgets.make(
-            w.Button, description="Export as Python", tooltip="One file that runs the plan without Holdover"
+            w.Button, description="Export as Python", tooltip="One file that runs a plan or mask without Holdover"
         )
-        self.load = widgets.make(w.Button, description="Load", tooltip="Put this file's settings on the sliders")
+        self.load = widgets.make(
+            w.Button, description="Load", tooltip="Put this file's settings on the sliders", layout={"width": "90px"}
+        )
         self.message = widgets.make(w.HTML)
         self.replace = widgets.make(
-            w.Button, description="Replace the file", button_style="warning", layout={"display": "none"}
+            w.Button, description="Replace the file", tooltip="What it holds now is lost", button_style="warning"
         )
         self.details = widgets.make(w.HTML)
         file_row = widgets.make(w.HBox, [self.path, self.save, self.save_script, self.load])
-        message_row = widgets.make(w.HBox, [self.message, self.replace])
+        message_row = widgets.make(w.HBox, [self.message, self.replace], layout={"align_items": "center"})
         self.view = widgets.make(w.VBox, [file_row, message_row, self.details])
+        self._say(None)
 
-        self.save.on_click(lambda _: self._save(Path(self.path.value)))
-        self.save_script.on_click(lambda _: self._save(self._script_path))
-        self.replace.on_click(lambda _: self._save(self._asked_for, replace=True))
-        self.load.on_click(lambda _: self._load())
-        self.path.observe(self._path_typed, "value")
+        screen.on_click(self.save, lambda: self._save(_config_path(self._typed())))
+        screen.on_click(self.save_script, lambda: self._save(_script_path(self._typed())))
+        screen.on_click(self.replace, lambda: self._save(self._asked_for, replace=True))
+        screen.on_click(self.load, self._load)
+        screen.on_move(self.path, self._path_typed)
 
-    @property
-    def _script_path(self) -> Path:
-        path = Path(self.path.value)
-        return path.parent / f"{path.stem}.py"
+    def _typed(self) -> Path:
+        if not self.path.value.strip():
+            raise ValueError("Type a file's name first, such as tuned.json.")
+        return self._screen.state.path
 
-    def _path_typed(self, _: Bunch) -> None:
-        self._clear_message()
-        self.refresh()
+    def _path_typed(self, text: str) -> None:
+        self._say(None)
+        self._screen.change(path=Path(text.strip() or State.path))
 
-    def _clear_message(self) -> None:
-        self.message.value = ""
-        set_visible(self.replace, False)
+    def _say(self, text: str | None, is_question: bool = False) -> None:
+        self.message.value = markup.notes([text] if text else [], "warn" if is_question else "success")
+        set_visible(self.replace, is_question)
 
-    def _say(self, text: str) -> None:
-        self.message.value = markup.notes([text], "success")
+    def _begin(self) -> None:
+        self._say(None)
+        self._actions.worker.clear_messages()
 
-    def _ask_to_replace(self, path: Path) -> None:
-        self._asked_for = path
-        self.message.value = markup.notes([f"{path} exists. Replace it, or type another name."], "warn")
-        set_visible(self.replace, True)
+    def _note_file(self, path: Path, config: Config) -> None:
+        self._screen.change(exported={**self._screen.state.exported, path: config})
 
     def _save(self, path: Path, replace: bool = False) -> None:
-        self._clear_message()
-        with self._showing_errors():
-            config = self._get_config()
-            if path.expanduser().is_file() and not replace:
-                self._ask_to_replace(path)
-                return
-            if path.suffix == ".py":
-                config.to_diffusers(path, overwrite=replace)
-            else:
-                config.save(path)
-            self._say(f"Saved {config.steps or 'the exact caches'} to {path}.")
+        self._begin()
+        self._actions.look_around()
+        config = self._screen.state.config
+        if path.expanduser().is_file() and not replace:
+            self._asked_for = path
+            self._say(f"{path} exists. Replace it, or type another name.", is_question=True)
+            return
+        if path.suffix == ".py":
+            config.to_diffusers(path, overwrite=replace)
+        else:
+            config.save(path)
+        self._note_file(path, config)
+        self._say(f"Saved {_steps_in(config)} to {path}.")
 
     def _load(self) -> None:
-        self._clear_message()
-        with self._showing_errors():
-            self._set_config(Config.load(self.path.value))
-            self._say(f"Loaded {self.path.value}.")
+        self._begin()
+        path = self._typed()
+        config = Config.load(path)
+        self._actions.load(config)
+        self._note_file(path, config)
+        self._say(f"Loaded {_steps_in(config)} from {path}.")
 
-    def refresh(self) -> None:
+    def draw(self, state: State) -> None:
+        if state.tab != "Export":
+            self._say(None)
+            return
         try:
-            config = self._get_config()
+            config = state.config
         except ValueError as not_ready:
             self.details.value = markup.notes([str(not_ready)], "info")
             return
+        assert state.scored is not None
+        snippets = Snippets(self._study, state.scored.sample.result.reference.call)
+        path = _config_path(state.path)
         sections = {
-            "In Python": _code(_SNIPPET.format(path=re.sub(r"\.py$", ".json", self.path.value))),
-            "Without Holdover": _stand_alone(config, self._script_path),
+            "In Python": _file_note(state, path, "Export") + _code(snippets.with_holdover(path)),
+            "Without Holdover": _stand_alone(state, snippets),
             "In vLLM-Omni": _server_options(config),
         }
         headed = [f"<b>{title}</b>{section}" for title, section in sections.items()]

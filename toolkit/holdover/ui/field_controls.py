@@ -1,20 +1,21 @@
 """Controls for any policy, made from its fields."""
 
+import functools
+import inspect
 import math
 import typing
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import ipywidgets as w
 import numpy as np
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from holdover.steps.policy import StepPolicy
-from holdover.study.fields import bounds_of, ladders_of
-from holdover.ui.controls import Controls, Policy, Recipe, is_slider, labelled, set_exactly
+from holdover.study.fields import bounds_of, searchable
+from holdover.ui.controls import Controls, Policy, Wiring, is_slider, labelled, set_exactly
+from holdover.ui.recipes import Foreign, Recipe
 from holdover.ui.widgets import WidgetGroup
-
-_NOTHING_TO_SWEEP = "This policy has no numeric field to sweep."
 
 
 class _Range(NamedTuple):
@@ -51,7 +52,8 @@ def _slider_range(field: FieldInfo, value: float, steps: int) -> _Range:
 def _field_control(widgets: WidgetGroup, name: str, field: FieldInfo, value: Any, steps: int) -> w.ValueWidget | None:
     def control(kind: type[w.ValueWidget], **options: object) -> w.ValueWidget:
         label = name.replace("_", " ").capitalize()
-        return labelled(widgets, kind, label, value=value, tooltip=field.description, **options)
+        tooltip = field.description or f"The policy's field “{name}”. A description in its Field shows here"
+        return labelled(widgets, kind, label, tooltip, value=value, **options)
 
     annotation = field.annotation
     if typing.get_origin(annotation) is Literal:
@@ -74,75 +76,72 @@ def _validated(policy: Policy, **changes: object) -> Policy:
     return type(policy)(**dict(policy) | changes)
 
 
+def _about(kind: type[StepPolicy]) -> str:
+    """The first paragraph of the class's own docstring."""
+    paragraph = inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0]
+    return " ".join(paragraph.split()) or "Your own policy. Give its class a docstring to describe it here."
+
+
 class FieldControls(Controls[Policy]):
     """A control for each number, switch, choice and text field of a policy. Other fields keep their values."""
 
-    def __init__(self, widgets: WidgetGroup, changed: Callable[[], None], policy: Policy, steps: int) -> None:
-        super().__init__(widgets, changed)
-        _validated(policy)
-        self._policy = policy
+    def __init__(self, wiring: Wiring, policy: Policy, steps: int) -> None:
+        super().__init__(wiring)
+        self.policy = policy
+        self.about = _about(type(policy))
         self.fields: dict[str, w.ValueWidget] = {}
-        for name, field in type(policy).model_fields.items():
-            control = _field_control(widgets, name, field, getattr(policy, name), steps)
-            if control is not None:
-                self.fields[name] = control
+        try:
+            _validated(policy)
+            for name, field in type(policy).model_fields.items():
+                control = _field_control(self._widgets, name, field, getattr(policy, name), steps)
+                if control is not None:
+                    self.fields[name] = control
+        except BaseException:
+            self.close()
+            raise
         self._watch(*self.fields.values())
-        self.view = widgets.make(w.VBox, list(self.fields.values()))
+        self.view = self._widgets.make(w.VBox, list(self.fields.values()))
 
     def _build(self, **changes: object) -> Policy:
         values = {name: control.value for name, control in self.fields.items()}
-        return _validated(self._policy, **values | changes)
+        return _validated(self.policy, **values | changes)
 
     def recipe(self) -> Recipe:
         return self._build()
 
-    def accepts(self, policy: StepPolicy) -> bool:
-        return type(policy) is type(self._policy)  # a class that was defined again may have other fields
+    def accepts(self, setting: Recipe | Foreign) -> bool:
+        if not isinstance(setting, StepPolicy) or type(setting) is not type(self.policy):
+            return False
+        try:
+            _validated(setting)
+        except ValidationError:
+            return False
+        return True
 
-    def restore(self, policy: Policy) -> None:
-        self._policy = policy
+    def restore(self, setting: Policy) -> None:
+        self.policy = setting
         for name, control in self.fields.items():
-            set_exactly(control, getattr(policy, name))
+            set_exactly(control, getattr(setting, name))
 
-    def searched(self) -> type[StepPolicy] | StepPolicy:
+    @functools.cached_property
+    def can_search(self) -> bool:
+        return bool(searchable(type(self.policy)))
+
+    def search(self) -> dict[str, Any]:
         """Whatever cannot be searched keeps its value."""
-        kind = type(self._policy)
-        free = ladders_of(kind)
+        kind = type(self.policy)
+        free = searchable(kind)
         fixed = {name: value for name, value in self._build() if name not in free}
-        return kind(**fixed) if fixed else kind
+        return {"policy": kind(**fixed) if fixed else kind}
+
+    @property
+    def can_sweep(self) -> bool:
+        return any(map(is_slider, self.fields.values()))
 
     def sweep(self) -> list[Recipe]:
         """The first slider, across its range."""
-        names = [name for name, control in self.fields.items() if is_slider(control)]
-        if not names:
-            raise ValueError(_NOTHING_TO_SWEEP)
-        name = names[0]
-        slider = self.fields[name]
+        name, slider = next((name, control) for name, control in self.fields.items() if is_slider(control))
         rounded = [float(f"{value:.3g}") for value in np.linspace(slider.min, slider.max, 7)]
         int_or_float = type(slider.value)
         distinct = dict.fromkeys(map(int_or_float, rounded))
         return [self._build(**{name: value}) for value in distinct]
-
-
-class NoControls(Controls[StepPolicy]):
-    """Stands in for a policy that has a trial to show, but whose controls cannot be built."""
-
-    def __init__(self, widgets: WidgetGroup, changed: Callable[[], None], policy: StepPolicy) -> None:
-        super().__init__(widgets, changed)
-        self._policy = policy
-        self.view = widgets.make(w.VBox)
-
-    def recipe(self) -> Recipe:
-        return self._policy
-
-    def accepts(self, policy: StepPolicy) -> bool:
-        return policy == self._policy
-
-    def restore(self, policy: StepPolicy) -> None:
-        self._policy = policy
-
-    def searched(self) -> StepPolicy:
-        return self._policy
-
-    def sweep(self) -> list[Recipe]:
-        raise ValueError(_NOTHING_TO_SWEEP)

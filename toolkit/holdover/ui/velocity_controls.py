@@ -1,8 +1,7 @@
 """Controls for `VelocitySkip`: tiers of a threshold and a countdown."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ipywidgets as w
 import numpy as np
@@ -10,11 +9,18 @@ from traitlets import Bunch
 
 from holdover.steps.velocity import VelocitySkip
 from holdover.study.thresholds import threshold
-from holdover.ui.controls import GROWING, Recipe, labelled, set_exactly
+from holdover.ui.controls import GROWING, Wiring, labelled, set_exactly
 from holdover.ui.field_controls import FieldControls
+from holdover.ui.recipes import Recipe
+from holdover.ui.state import Ranges
 from holdover.ui.widgets import Quiet, WidgetGroup
 
 LogGaps = tuple[float, float]  # the lowest and highest log10(1 - threshold) worth trying
+_THRESHOLD_TIP = "Skip when the cosine between the last two velocities exceeds this. A lower one skips more"
+_ABOUT = (
+    "DreamZero's rule. When the last two computed velocities point the same way, by a cosine above the threshold, "
+    "it skips as many steps as the countdown. Lower thresholds and longer countdowns are faster."
+)
 
 
 class Tier(NamedTuple):
@@ -34,13 +40,19 @@ class TierRow:
         self._typing = Quiet()
         lowest, highest = log_gaps
         self.slider = labelled(
-            widgets, w.FloatSlider, "Threshold", min=-highest, max=-lowest, step=0.05, readout=False, layout=GROWING
+            widgets,
+            w.FloatSlider,
+            "Threshold",
+            _THRESHOLD_TIP,
+            min=-highest,
+            max=-lowest,
+            step=0.05,
+            readout=False,
+            layout=GROWING,
         )
-        self.threshold = widgets.make(
-            w.FloatText, step=None, tooltip="Skip when the cosine exceeds this", layout={"width": "88px"}
-        )
+        self.threshold = widgets.make(w.FloatText, step=None, tooltip=_THRESHOLD_TIP, layout={"width": "88px"})
         self.countdown = labelled(
-            widgets, w.IntSlider, "Countdown", min=1, max=max(2, steps // 2), tooltip="Steps to skip"
+            widgets, w.IntSlider, "Countdown", "How many steps to skip each time", min=1, max=max(2, steps // 2)
         )
         threshold_row = widgets.make(w.HBox, [self.slider, self.threshold])
         self.view = widgets.make(w.VBox, [threshold_row, self.countdown])
@@ -64,20 +76,33 @@ class TierRow:
 
 
 class VelocityControls(FieldControls[VelocitySkip]):
-    def __init__(self, widgets: WidgetGroup, changed: Callable[[], None], log_gaps: LogGaps, steps: int) -> None:
-        super().__init__(widgets, changed, VelocitySkip(), steps)
-        self._log_gaps = log_gaps
-        self._steps = steps
+    def __init__(self, wiring: Wiring, ranges: Ranges) -> None:
+        super().__init__(wiring, VelocitySkip(), ranges.steps)
+        widgets = self._widgets
+        self.about = _ABOUT
+        self._log_gaps = ranges.log_gaps
+        self._steps = ranges.steps
         self.tiers: list[TierRow] = []
-        self.add = widgets.make(w.Button, description="Add tier", layout={"flex": "1"})
-        self.remove = widgets.make(w.Button, description="Remove tier", layout={"flex": "1"})
+        self.add = widgets.make(
+            w.Button,
+            description="Add tier",
+            tooltip="Add a lower threshold, with a shorter countdown",
+            layout={"flex": "1"},
+        )
+        self.remove = widgets.make(
+            w.Button, description="Remove tier", tooltip="Remove the lowest threshold", layout={"flex": "1"}
+        )
         self._rows = widgets.make(w.VBox)
         buttons = widgets.make(w.HBox, [self.add, self.remove])
+        self.vllm_omni = labelled(
+            widgets, w.Checkbox, "Search for vLLM-Omni", "Search only the settings that this server can run"
+        )
         other_fields = self.view
-        self.view = widgets.make(w.VBox, [self._rows, buttons, other_fields])
-        self.add.on_click(self._add)
-        self.remove.on_click(self._remove)
-        self.restore(self._policy)
+        options = widgets.make(w.Accordion, [widgets.make(w.VBox, [other_fields, self.vllm_omni])], titles=["Options"])
+        self.view = widgets.make(w.VBox, [self._rows, buttons, options])
+        wiring.screen.on_click(self.add, self._add)
+        wiring.screen.on_click(self.remove, self._remove)
+        self.restore(self.policy)
 
     def _read(self) -> list[Tier]:
         """Highest threshold first."""
@@ -94,21 +119,21 @@ class VelocityControls(FieldControls[VelocitySkip]):
         for row in replaced:
             row.widgets.close()
 
-    def _add(self, _: w.Button) -> None:
+    def _add(self) -> None:
         tiers = self._read()
         last = tiers[-1]
         twice_the_gap = max(2 - 2 * last.threshold, 1e-6)
         level = max(-1.0, threshold(math.log10(twice_the_gap)))
         countdown = max(1, last.countdown // 2)
         self._show([*tiers, Tier(level, countdown)])
-        self._changed()
+        self._wiring.moved()
 
-    def _remove(self, _: w.Button) -> None:
+    def _remove(self) -> None:
         tiers = self._read()
         if len(tiers) > 1:
             tiers.pop()
         self._show(tiers)
-        self._changed()
+        self._wiring.moved()
 
     def _policy_with(self, tiers: list[Tier]) -> VelocitySkip:
         countdown_of = dict(sorted(tiers))  # of two equal thresholds, the longer countdown stays
@@ -119,14 +144,14 @@ class VelocityControls(FieldControls[VelocitySkip]):
     def recipe(self) -> Recipe:
         return self._policy_with(self._read())
 
-    def restore(self, policy: VelocitySkip) -> None:
-        super().restore(policy)
-        tiers = list(map(Tier, policy.thresholds, policy.countdowns))
+    def restore(self, setting: VelocitySkip) -> None:
+        super().restore(setting)
+        tiers = list(map(Tier, setting.thresholds, setting.countdowns))
         if tiers != self._read():
             self._show(tiers)
 
-    def searched(self) -> type[VelocitySkip]:
-        return VelocitySkip
+    def search(self) -> dict[str, Any]:
+        return {"policy": VelocitySkip, "vllm_omni": self.vllm_omni.value}
 
     def sweep(self) -> list[Recipe]:
         """The first threshold across its range, with the others at the same distance from it."""

@@ -24,17 +24,25 @@ class _Shown(NamedTuple):
     output: np.ndarray
 
 
-def _figure(picture: np.ndarray, description: str, caption: str) -> str:
+def thumbnail(picture: np.ndarray, side: int) -> Image.Image:
     image = Image.fromarray(picture)
-    image.thumbnail((_LARGEST, _LARGEST))
+    image.thumbnail((side, side))
+    return image
+
+
+def data_url(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "png", compress_level=1)
-    data = base64.b64encode(buffer.getvalue()).decode()
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _figure(picture: np.ndarray, description: str, caption: str) -> str:
+    image = thumbnail(picture, _LARGEST)
     crisp = "image-rendering:pixelated;" if image.width <= 192 else ""
     return (
         f'<figure style="flex:1;margin:0;min-width:0"><img alt="{escape(description)}" width="{image.width}" '
         f'height="{image.height}" style="width:100%;height:auto;display:block;{crisp}" decoding="sync" '
-        f'src="data:image/png;base64,{data}">'
+        f'src="{data_url(image)}">'
         f'<figcaption style="line-height:1.6;white-space:nowrap;overflow:hidden">{escape(caption)}</figcaption>'
         "</figure>"
     )
@@ -51,11 +59,20 @@ class Viewer:
             min=1,
             max=1,
             description="Frame",
+            tooltip="The frame of the video to show",
             style={"description_width": "44px"},
             layout={"flex": "1", "width": "auto"},
         )
         self.play = widgets.make(
-            w.Play, value=1, min=1, max=1, interval=160, repeat=True, show_repeat=False, layout={"width": "auto"}
+            w.Play,
+            tooltip="Play the video",
+            value=1,
+            min=1,
+            max=1,
+            interval=160,
+            repeat=True,
+            show_repeat=False,
+            layout={"width": "auto"},
         )
         widgets.link_values(self.play, self.frame)
         self._transport = widgets.make(w.HBox, [self.play, self.frame], layout={"display": "none"})
@@ -77,10 +94,11 @@ class Viewer:
                 return
             sample, name, reference, output = self._shown
             frame = min(self.frame.value, len(output)) - 1
+            of_frame = " frame" if len(output) > 1 else ""
             captions = {
                 "Uncached": "Uncached",
-                "Cached": f"{name}: {sample.psnr_by_frame[frame]:.1f} dB",
-                "Difference": f"Difference, 0 to {DIFFERENCE_RANGE}",
+                "Cached": f"{name}{of_frame}: {sample.psnr_by_frame[frame]:.1f} dB",
+                "Difference": f"Difference (0-{DIFFERENCE_RANGE})",
             }
             figures = ""
             for panel, picture in panels(reference[frame], output[frame]).items():

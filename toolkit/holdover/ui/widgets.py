@@ -25,14 +25,15 @@ class WidgetGroup:
 
     def __init__(self, parent: "WidgetGroup | None" = None) -> None:
         self._parent = parent
-        self._lock: threading.RLock = threading.RLock() if parent is None else parent._lock
+        self.lock: threading.RLock = threading.RLock() if parent is None else parent.lock
         self._members: list[w.Widget | WidgetGroup] = []
         self._closed = False
 
     def make(
         self, kind: type[AnyWidget], *args: Any, layout: Css | None = None, style: Css | None = None, **options: Any
     ) -> AnyWidget:
-        with self._lock:
+        with self.lock:
+            options.setdefault("tooltip", "")  # or else the browser shows "null"
             # These two are made here, so that they are closed even if the widget refuses its options.
             options["layout"] = self.layout(**layout or {})
             if hasattr(kind, "style"):
@@ -50,8 +51,12 @@ class WidgetGroup:
         """A group that closes with this one, or sooner if it is replaced."""
         return self._keep(WidgetGroup(self))
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise TunerClosed
+
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self._closed = True
             while self._members:
                 self._members.pop().close()  # newest first, so that nothing open refers to something closed
@@ -59,12 +64,19 @@ class WidgetGroup:
                 self._parent._members.remove(self)
 
     def _keep(self, member: Member) -> Member:
-        with self._lock:
+        with self.lock:
             if self._closed:  # a job outlived the tuner
                 member.close()
                 raise TunerClosed
             self._members.append(member)
         return member
+
+
+def set_options(selection: w.Dropdown | w.ToggleButtons, labels: list[str], index: int | None) -> None:
+    with selection.hold_sync():
+        if list(selection.options) != labels:
+            selection.options = labels
+        selection.index = index
 
 
 def set_visible(widget: w.DOMWidget, visible: bool) -> None:
@@ -74,10 +86,10 @@ def set_visible(widget: w.DOMWidget, visible: bool) -> None:
 class Quiet(threading.local):
     """Marks changes that code makes to widgets. It is per thread, so a person's move meanwhile still counts."""
 
-    on = False
+    on = 0  # how many blocks deep
 
     def __enter__(self) -> None:
-        self.on = True
+        self.on += 1
 
     def __exit__(self, *error: object) -> None:
-        self.on = False
+        self.on -= 1

@@ -4,124 +4,140 @@ import atexit
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import ipywidgets as w
-from pydantic import ValidationError
 
 from holdover import markup
 from holdover.pipeline.hooks import Boundary
-from holdover.settings import explain
 from holdover.study import progress
-from holdover.ui.widgets import TunerClosed, WidgetGroup
+from holdover.study.gauges import UPDATE_INTERVAL, Gauge
+from holdover.ui.errors import describe
+from holdover.ui.widgets import TunerClosed, WidgetGroup, set_visible
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
 Job = Callable[[], object]
 
+DRAWING = 0  # the first lane. Its jobs are short, and are never cancelled
 CLOSE_TIMEOUT = 10.0  # seconds. The job may be waiting for a lock that the closing thread holds
-_UPDATE_INTERVAL = 0.25  # seconds between moves of the bar
+_READY = "Ready."
 
 
 class Cancelled(BaseException):
     """Raised inside a job, from the denoiser's hook, to stop it."""
 
 
-class _Stage(NamedTuple):
-    label: str
-    total: int
-    began: float
-
-
-def describe(error: Exception) -> str:
-    text = explain(error) if isinstance(error, ValidationError) else error
-    return f"{type(error).__name__}: {text}"
-
-
-class Worker(progress.Monitor):
+class Worker(Gauge):
     """Jobs come in lanes. A new job replaces the one in its own lane, and a lower lane goes first.
 
-    `view` shows progress, a Cancel button and errors. `on_stop` runs after a job fails or is cancelled.
+    `view` shows progress, a Cancel button and errors. `between_jobs` runs with the widgets locked, also before the first
+    and after the last.
     """
 
-    def __init__(self, widgets: WidgetGroup, pipe: "DiffusionPipeline", on_stop: Job) -> None:
+    is_in_background = True
+
+    def __init__(self, widgets: WidgetGroup, pipe: "DiffusionPipeline", between_jobs: Job) -> None:
         self._pipe = pipe
-        self._on_stop = on_stop
-        self._changed = threading.Condition()
+        self._between_jobs = between_jobs
+        self._changed = threading.Condition(widgets.lock)
         self._thread: threading.Thread | None = None
         self._pending: dict[int, Job] = {}
-        self._running_lane = 0
+        self._running_lane = DRAWING
         self._busy = False
         self._cancelled = False
+        self._is_in_the_way = False
         self._closed = False
         self._error: Exception | None = None
-        self._stage = _Stage("", total=1, began=0.0)
-        self._last_update = 0.0
+        self._outcome = _READY
+        self._progress: tuple[float | None, str] = (None, "")
 
-        self.bar = widgets.make(w.FloatProgress, max=1, layout={"width": "140px", "flex": "none"})
         self.status = widgets.make(w.HTML, layout={"flex": "1", "min_width": "0"})
         self.cancel_button = widgets.make(
-            w.Button, description="Cancel", disabled=True, layout={"width": "90px", "flex": "none"}
+            w.Button,
+            description="Cancel",
+            tooltip="Stop the work within a step. What was finished is kept",
+            disabled=True,
+            layout={"width": "90px", "flex": "none"},
         )
-        self.messages = widgets.make(w.HTML)
-        status_row = widgets.make(w.HBox, [self.bar, self.status, self.cancel_button])
-        self.view = widgets.make(w.VBox, [status_row, self.messages])
+        self.messages = widgets.make(w.HTML, layout={"display": "none"})
+        self._outlook = widgets.make(w.HTML, layout={"display": "none"})
+        status_row = widgets.make(w.HBox, [self.status, self.cancel_button])
+        self.view = widgets.make(w.VBox, [status_row, self._outlook, self.messages])
         self.cancel_button.on_click(lambda _: self.cancel())
 
-    def submit(self, job: Job, lane: int = 0) -> None:
+    def submit(self, job: Job, lane: int = DRAWING) -> None:
         with self._changed:
             if self._closed:
                 raise TunerClosed
             is_follow_up = progress.monitor.get() is self
-            if is_follow_up:
-                self.check()  # a job that was cancelled starts no other
-            else:
-                self._error = None
-                self.messages.value = ""
+            if lane != DRAWING and is_follow_up and self._cancelled:
+                raise Cancelled
+            if lane != DRAWING and not is_follow_up:
+                self.clear_messages()
             self._pending[lane] = job
             if not self._busy:
                 self._start()
 
+    @property
+    def lanes(self) -> set[int]:
+        """Those in which a job is waiting."""
+        return self._pending.keys() - {DRAWING}
+
     def cancel(self) -> None:
         with self._changed:
-            self._pending.clear()
+            if self.lanes:
+                self._outcome = "Cancelled."
+            for lane in self.lanes:
+                del self._pending[lane]
             self._cancelled = True
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: float | None = None, bar: Gauge | None = None) -> None:
+        """`bar` repeats the progress, for a cell that does not show the tuner."""
+        began = time.monotonic()
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._busy, timeout):
-                raise TimeoutError(f"The tuner is still working after {timeout:g} s.")
+            while not self._changed.wait_for(lambda: not self._busy, min(UPDATE_INTERVAL, timeout or UPDATE_INTERVAL)):
+                if timeout is not None and time.monotonic() - began >= timeout:
+                    raise TimeoutError(f"The tuner is still working after {timeout:g} s.")
+                if bar is not None:
+                    bar.show(*self._progress)
             error = self._error
             self._error = None
         if error is not None:
             raise error
+
+    def forget_error(self) -> None:
+        """It has been shown, and no later `wait` is about it."""
+        self._error = None
 
     def close(self) -> None:
         """Take no more jobs, and give the running one time to stop, so that it lets go of the pipeline."""
         with self._changed:
             self._closed = True
             self._error = None  # its traceback holds the job's frames, and they hold the model
-            self.cancel()
+            self._pending.clear()
+            self._cancelled = True
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(CLOSE_TIMEOUT)
 
-    def fail(self, error: Exception) -> None:
-        with self._changed:
-            if not self._closed:
-                self._error = error
-                self.messages.value = markup.notes([describe(error)], "error")
+    def clear_messages(self) -> None:
+        self._error = None
+        self._outcome = _READY
+        self.messages.value = ""
+        set_visible(self.messages, False)
 
-    @contextlib.contextmanager
-    def showing_errors(self) -> Iterator[None]:
-        """For widget callbacks, whose errors ipywidgets would swallow."""
-        try:
-            self.messages.value = ""
-            yield
-        except Exception as error:
-            self.fail(error)
+    def show_error(self, error: Exception) -> None:
+        self.clear_messages()
+        self._add_message(describe(error), "error")
+
+    def _add_message(self, text: str, kind: str) -> None:
+        message = markup.notes([text], kind)
+        if message not in self.messages.value:  # a job that gave way says it again
+            self.messages.value += message
+        set_visible(self.messages, True)
 
     # The thread
 
@@ -140,75 +156,65 @@ class Worker(progress.Monitor):
 
     def _work(self, boundary: Boundary) -> None:
         progress.monitor.set(self)
-        outcome = "Ready."
         while True:
             with self._changed:
+                self._run(self._between_jobs, DRAWING)
                 if not self._pending:
-                    self._become_idle(boundary, outcome)
+                    self._become_idle(boundary)
                     return
                 lane = min(self._pending)
                 job = self._pending.pop(lane)
                 self._running_lane = lane
                 self._cancelled = False
-            outcome = self._run(job, lane)
+                self._is_in_the_way = False
+            self.show(None, "Drawing" if lane == DRAWING else "Checking the pipeline")
+            self._run(job, lane)
 
-    def _become_idle(self, boundary: Boundary, outcome: str) -> None:
+    def _become_idle(self, boundary: Boundary) -> None:
         self._busy = False
         if not self._closed:
             self.cancel_button.disabled = True
-            self.bar.value = 0
-            self._write(outcome)
+            set_visible(self._outlook, False)
+            self.status.value = f'<span role="status">{escape(self._outcome)}</span>'
         boundary.release(self)
         atexit.unregister(self._stop_at_exit)
         self._changed.notify_all()
 
-    def _run(self, job: Job, lane: int) -> str:
+    def _run(self, job: Job, lane: int) -> None:
         try:
-            self._write("Working…")
-            job()
-            return "Ready."
+            if not self._closed:
+                job()
         except Cancelled:
             with self._changed:
-                if not self._cancelled:
-                    self._pending.setdefault(lane, job)  # it only gave way to a lower lane
-                    return "Ready."
-            outcome = "Cancelled."
+                if self._cancelled:
+                    self._outcome = self._outcome if self.lanes else "Cancelled."
+                else:
+                    self._pending.setdefault(lane, job)  # it only gave way
         except Exception as error:
-            self.fail(error)
-            outcome = "Failed."
-        with contextlib.suppress(Exception):  # the error on display is the one that matters
-            self._on_stop()
-        return f"{outcome} The last finished result stays on display."
-
-    def _write(self, text: str) -> None:
-        style = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis;padding:0 8px"
-        self.status.value = f'<div role="status" style="{style}">{escape(text)}</div>'
+            with self._changed:
+                if not self._closed and lane not in self.lanes:  # or else a newer request has taken its place
+                    self._add_message(describe(error), "error")
+                    self._error = error
+                    self._outcome = "Failed."
 
     # What the study tells its monitor
 
     def check(self) -> None:
         with self._changed:
-            must_give_way = any(lane <= self._running_lane for lane in self._pending)
-            if self._cancelled or must_give_way:
+            must_give_way = self._is_in_the_way or any(lane <= self._running_lane for lane in self._pending)
+            if self._running_lane != DRAWING and (self._cancelled or must_give_way):
                 raise Cancelled
 
-    def begin(self, label: str, total: int) -> None:
-        self._stage = _Stage(label, max(1, total), time.monotonic())
-        self.bar.value = 0
-        self._write(label)
+    def give_way(self) -> None:
+        self._is_in_the_way = True
 
-    def reach(self, done: float) -> None:
-        label, total, began = self._stage
-        now = time.monotonic()
-        if done <= 0 or now - max(began, self._last_update) <= _UPDATE_INTERVAL:
-            return
-        self._last_update = now
-        self.bar.value = min(1, done / total)
-        seconds_left = max(1.0, (now - began) * (total / done - 1))
-        self._write(f"{markup.duration(seconds_left)} left · {label}")
+    def show(self, share: float | None, text: str) -> None:
+        self._progress = (share, text)
+        self.status.value = markup.progress(share, text)
 
     def say(self, text: str) -> None:
-        self.messages.value += markup.notes([text], "info")
+        self._outlook.value = markup.notes([text], "info")
+        set_visible(self._outlook, True)
 
     def warn(self, text: str, category: type[Warning] = UserWarning) -> None:
-        self.messages.value += markup.notes([text])
+        self._add_message(text, "warn")
