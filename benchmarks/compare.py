@@ -24,10 +24,11 @@ from holdover.exact.keys import digest
 from holdover.files import write_text
 from holdover.pipeline.devices import timed
 from holdover.pipeline.private import execution_device
+from holdover.study.contests import Result, Results
 from holdover.study.progress import OutOfTime
 from holdover.study.standings import LEVELS, Point, best_points, mean_psnr
 from methods import METHODS, Method, Plan, Setting, TrainedPlan
-from tables import Result, Results, comparison_tables
+from tables import comparison_tables
 
 MOST = 0.42  # of the uncached work. Dearer settings, and so those that skip nothing, are not scored
 SIZES = [(6000, 8, 100), (2000, 8, 30), (500, 4, 10), (150, 3, 4)]  # by the uncached calls that there is time for

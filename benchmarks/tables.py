@@ -4,16 +4,26 @@ To publish a new run of compare.py, copy its comparison.json there, and run this
 """
 
 import argparse
-import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
 
 from holdover import plots
 from holdover.files import replacing, write_text
-from holdover.study.standings import LEVELS, Point, at_cost, at_quality, work_ratio_interval
+from holdover.study.contests import (
+    OURS,
+    TRAINED,
+    Contest,
+    Methods,
+    Results,
+    Standings,
+    contests,
+    leanest,
+    peers,
+    standings_at,
+)
+from holdover.study.standings import LEVELS, at_cost
 
 ROOT = Path(__file__).parents[1]
 SCORES = ROOT / "data/comparison.json"
@@ -21,29 +31,10 @@ FIGURE = ROOT / "docs/comparison.png"
 BEGIN = "<!-- begin: python benchmarks/tables.py --write -->"
 END = "<!-- end: python benchmarks/tables.py --write -->"
 
-OURS = "Holdover"
-TRAINED = "Holdover, trained"
-TUNED_RULE = "DreamZero tuned"  # by Holdover, so it is no public alternative
 SOLVERS = ("Fewer steps", "Fewer steps, multistep")  # every other peer is a cache
 TITLES = {"demo": "Demo Helios", "ddpm-cifar10-32": "CIFAR-10", "small-sd": "Small SD", "small-flux": "Small Flux"}
 README_LEVEL = 35
 MISSING = "-"
-
-
-class Result(TypedDict):
-    """What compare.py saves for one method on one model."""
-
-    points: list[Point]
-    machine: str
-    screened: NotRequired[int]  # how many settings were tried
-    minutes: NotRequired[float]  # of training, for each plan
-    why: NotRequired[str]  # the reason that there are no points
-    fit_in_uncached_calls: NotRequired[dict[str, float]]  # by the plan's steps
-
-
-Methods = dict[str, Result]  # by method
-Results = dict[str, Methods]  # by model
-Standings = dict[str, dict[str, float]]  # what `at_quality` gives, by method
 
 
 def saved_results() -> Results:
@@ -64,29 +55,8 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([heading, rule, *lines])
 
 
-def standings_at(methods: Methods, level: float) -> Standings:
-    """The figures of the methods that reach a mean PSNR, least work first."""
-    found = {name: at_quality(result["points"], level) for name, result in methods.items()}
-    reached = {name: figures for name, figures in found.items() if figures is not None}
-    return dict(sorted(reached.items(), key=lambda item: item[1]["steps"]))
-
-
-def leanest(standings: Standings, among: Iterable[str]) -> str:
-    return min(among, key=lambda name: standings[name]["steps"])
-
-
-def peers(standings: Standings) -> list[str]:
-    return [name for name in standings if name not in (OURS, TRAINED, TUNED_RULE)]
-
-
 def caches(standings: Standings) -> list[str]:
     return [name for name in peers(standings) if name not in SOLVERS]
-
-
-def work_ratio(standings: Standings, among: Iterable[str], ours: str = OURS) -> float:
-    """The least work among some methods, over Holdover's."""
-    best = leanest(standings, among)
-    return standings[best]["steps"] / standings[ours]["steps"]
 
 
 def cell(standings: Standings, name: str, figure: str, unit: str = "") -> str:
@@ -115,52 +85,38 @@ def methods_table(model: str, methods: Methods) -> str:
     return markdown([title(model), "Calls", *work_headings, *speedup_headings], rows)
 
 
-class Contest(NamedTuple):
-    """One of our methods, and the peer that needs the least work, at a level that both reach."""
-
-    name: str
-    level: float
-    methods: Methods
-    standings: Standings
-    ours: str
-    peer: str
-
-
-def contests(results: Results, ours: str) -> Iterator[Contest]:
-    for (model, methods), level in itertools.product(results.items(), LEVELS):
-        standings = standings_at(methods, level)
-        if ours in standings and peers(standings):
-            name = f"{title(model)}, {level} dB"
-            yield Contest(name, level, methods, standings, ours, leanest(standings, peers(standings)))
+def name_of(contest: Contest) -> str:
+    return f"{title(contest.model)}, {contest.level} dB"
 
 
 def ratios(contest: Contest) -> list[str]:
     """Of work, with its interval, and of time."""
-    _, level, methods, standings, ours, peer = contest
-    low, high = work_ratio_interval(methods[peer]["points"], methods[ours]["points"], level)
+    standings = contest.standings
+    low, high = contest.interval()
     fastest = max(standings[name]["speedup"] for name in peers(standings))
-    work = f"**{work_ratio(standings, [peer], ours):.2f}x** ({low:.2f} to {high:.2f})"
-    return [work, f"{standings[ours]['speedup'] / fastest:.2f}x"]
+    work = f"**{contest.ratio:.2f}x** ({low:.2f} to {high:.2f})"
+    return [work, f"{standings[contest.ours]['speedup'] / fastest:.2f}x"]
 
 
 def best_peer_table(results: Results) -> str:
-    trained = {contest.name: contest for contest in contests(results, TRAINED)}
+    trained = {name_of(contest): contest for contest in contests(results, TRAINED)}
     rows = []
     for contest in contests(results, OURS):
         with_training = [MISSING] * 3
-        if contest.name in trained:
-            with_training = [*ratios(trained[contest.name]), f"{contest.methods[TRAINED]['minutes']:g}"]
-        rows.append([contest.name, contest.peer, *ratios(contest), *with_training])
+        if name_of(contest) in trained:
+            with_training = [*ratios(trained[name_of(contest)]), f"{contest.methods[TRAINED]['minutes']:g}"]
+        rows.append([name_of(contest), contest.peer, *ratios(contest), *with_training])
     header = ["Its work over a plan's", "Time", "Over a trained plan's", "Time", "Minutes of training"]
     return markdown(["Against the best peer", "Best peer", *header], rows)
 
 
 def tails_table(results: Results) -> str:
     rows = []
-    for name, _, methods, standings, ours, peer in contests(results, OURS):
+    for contest in contests(results, OURS):
+        _, _, methods, standings, ours, peer = contest
         at_peers_work = at_cost(methods[ours]["points"], standings[peer]["steps"])
         columns = (standings[peer], standings[ours], at_peers_work)
-        rows.append([name, *(f"{each['p10']:.1f}, {each['worst']:.1f}" for each in columns)])
+        rows.append([name_of(contest), *(f"{each['p10']:.1f}, {each['worst']:.1f}" for each in columns)])
     return markdown(["10th percentile, and worst sample", "Best peer", "Plan, same mean", "Plan, same work"], rows)
 
 
@@ -186,7 +142,7 @@ def comparison_tables(results: Results) -> str:
 
 
 def ratio_range(results: Results, ours: str) -> str:
-    every = [work_ratio(each.standings, [each.peer], ours) for each in contests(results, ours)]
+    every = [each.ratio for each in contests(results, ours)]
     return f"{min(every):.2f} to {max(every):.2f}"
 
 

@@ -12,7 +12,7 @@ import transformers
 import holdover
 import zoo
 from holdover.pipeline.parts import pictures_in
-from holdover.study import progress
+from holdover.study import baseline, progress
 
 diffusers.logging.set_verbosity_error()
 transformers.logging.set_verbosity_error()
@@ -91,6 +91,12 @@ def policies_of_one_test():
     yield
     holdover.StepPolicy.kinds.clear()
     holdover.StepPolicy.kinds.update(known)
+
+
+@pytest.fixture
+def plain_baseline(monkeypatch):
+    """Re-spacing the solver would take half of the time of a tuner's test."""
+    monkeypatch.setattr(baseline, "can_respace", lambda *_: False)
 
 
 @pytest.fixture

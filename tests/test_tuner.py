@@ -21,6 +21,8 @@ from conftest import EAGER, count_calls, render, same, study_of
 from holdover import Config, StepPolicy, Tuner, VelocitySkip, plots
 from holdover.ui import actions, worker
 
+pytestmark = pytest.mark.usefixtures("plain_baseline")
+
 
 class Strided(holdover.StepPolicy):
     stride: int = Field(2, ge=1, le=4)

@@ -20,6 +20,7 @@ from holdover.ui.screen import STALE
 from holdover.ui.snippets import Snippets
 from stages import hold_at, until
 
+pytestmark = pytest.mark.usefixtures("plain_baseline")
 OWN = """
 import holdover
 from pydantic import Field

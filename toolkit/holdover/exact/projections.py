@@ -64,8 +64,9 @@ class ProjectionCache(ModuleCache):
         chosen = {name: each for name, each in found.items() if self._is_named(name) or weight_bytes(each) >= floor}
         if not found:
             self.step_aside(f"no timestep projection is known in {type(parts['']).__name__}")
-        elif len(chosen) < len(found):
-            self.step_aside(f"{len(found) - len(chosen)} projections are too small to pay (see min_weight_bytes)")
+        elif left_out := len(found) - len(chosen):
+            small = "1 projection is" if left_out == 1 else f"{left_out} projections are"
+            self.step_aside(f"{small} too small to pay (see min_weight_bytes)")
         return chosen
 
     def install(self, scope: Scope) -> None:

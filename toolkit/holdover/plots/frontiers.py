@@ -1,4 +1,4 @@
-"""Quality against speed: a study's trials, and the methods of a side-by-side comparison."""
+"""Quality against speed, for a study's trials."""
 
 import itertools
 import math
@@ -10,21 +10,19 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.transforms import offset_copy
 
 from holdover import markup
-from holdover.plots.drawing import BLUE, GREEN, GREY, INK, ORANGE, PINK, figure_of, legend, new_axes, new_plot, style
+from holdover.plots.drawing import BLUE, GREEN, GREY, INK, ORANGE, PINK, figure_of, legend, new_axes, style
 from holdover.study.front import pareto_front
 from holdover.study.metrics import PSNR_CAP, metric_label
 from holdover.study.naming import FEWER_STEPS
-from holdover.study.standings import best_points
 from holdover.study.targets import checked_target
 from holdover.study.trial import Trial
 from holdover.study.verdicts import Target, Verdict, best_for, describe_target, verdict
 
 Look = tuple[str, str]  # a colour and a marker
-_LOOKS = {"FittedPlan": (BLUE, "o"), "VelocitySkip": (ORANGE, "s"), FEWER_STEPS: (GREY, "v")}
+LOOKS = {"FittedPlan": (BLUE, "o"), "VelocitySkip": (ORANGE, "s"), FEWER_STEPS: (GREY, "v")}
 _SPARE_COLOURS = [
     GREEN,
     PINK,
@@ -44,11 +42,11 @@ _FEW_KINDS = 4  # with more, the ranges of samples are left out
 _COSTS = {"speedup": ("Speed-up, end to end", "{x:g}x"), "work": ("Denoiser work, in full steps", "{x:g}")}
 
 
-def _spare_looks() -> Iterator[Look]:
+def spare_looks() -> Iterator[Look]:
     return zip(itertools.cycle(_SPARE_COLOURS), itertools.cycle(_SPARE_MARKERS))
 
 
-def _log_axis(axes: Axes, tick_format: str) -> None:
+def log_axis(axes: Axes, tick_format: str) -> None:
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     is_narrow = high / low < 35
@@ -85,7 +83,7 @@ def _kind(trial: Trial) -> str:
 
 
 def _draw_target(axes: Axes, trials: Sequence[Trial], scene: _Scene, target: Target) -> None:
-    line: dict[str, Any] = {"color": GREEN, "linewidth": 1.2, "linestyle": "-.", "zorder": 1}
+    line: dict[str, Any] = {"color": INK, "linewidth": 0.9, "linestyle": "-.", "zorder": 1}
     label = f"Target: {describe_target(target)}"
     if isinstance(target, int) and scene.cost == "work":
         axes.axvline(target, label=label, **line)
@@ -139,9 +137,9 @@ def frontier(
     axes = axes or new_axes(8.4, 4.6 if is_crowded else 3.8)
     drawn = [trial for trial in trials if getattr(trial, cost) > 0]
     scene = _Scene(metric, cost, _ceiling(drawn, metric), is_crowded)
-    spare_looks = _spare_looks()
+    spare = spare_looks()
     for kind in kinds:
-        look = _LOOKS.get(kind) or next(spare_looks)  # first, so that a kind looks the same against either cost
+        look = LOOKS.get(kind) or next(spare)  # first, so that a kind looks the same against either cost
         if of_kind := [trial for trial in drawn if _kind(trial) == kind]:
             _draw_kind(axes, of_kind, scene, look)
     if chosen is not None:
@@ -158,7 +156,7 @@ def frontier(
     places += [aim] if isinstance(aim, int) and cost == "work" else []
     axes.set_xlim(min(places) / 1.08, max(places) * 1.15)
     xlabel, tick_format = _COSTS[cost]
-    _log_axis(axes, tick_format)
+    log_axis(axes, tick_format)
     if cost == "speedup" and not all(trial.timed for trial in trials):
         xlabel += " (hollow: estimated)"
     if len(drawn) < len(trials):
@@ -171,31 +169,3 @@ def frontier(
         below = offset_copy(axes.transAxes, figure_of(axes), y=-28, units="points")
         legend(axes, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, ncols=2, columnspacing=1)
     return figure_of(axes)
-
-
-def standings(results: Mapping[str, Mapping[str, Any]], cost: str = "speedup") -> Figure:
-    """Each method's frontier on each model, from the file that the comparison benchmark writes."""
-    every_name = {name for methods in results.values() for name in methods}
-    names = sorted(every_name, key=lambda name: (not name.startswith("Holdover"), name))
-    every_look = itertools.chain(_LOOKS.values(), _spare_looks())
-    looks = dict(zip(names, every_look, strict=False))
-    tick_format = "{x:g}x" if cost == "speedup" else "{x:g}"
-    xlabel = "Wall-clock speed-up" if cost == "speedup" else "Steps' worth of denoiser work"
-
-    columns = min(2, len(results))
-    rows = -(-len(results) // columns)
-    figure = new_plot(5 * columns, 0.9 + 3.7 * rows)
-    for place, (model, methods) in enumerate(results.items(), 1):
-        axes = figure.add_subplot(rows, columns, place)
-        for name, method in methods.items():
-            front = best_points(method["points"], cost)
-            costs = [point[cost] for point in front]
-            means = [np.mean(point["psnr"]) for point in front]
-            colour, marker = looks[name]
-            linewidth = 2.2 if name.startswith("Holdover") else 1
-            axes.plot(costs, means, color=colour, marker=marker, linewidth=linewidth, markersize=4.5)
-        _log_axis(axes, tick_format)
-        style(axes, xlabel, "Mean PSNR (dB)", model)
-    handles = [Line2D([], [], color=colour, marker=marker, markersize=4.5) for colour, marker in looks.values()]
-    figure.legend(handles, names, loc="outside lower center", ncols=2 * columns, frameon=False, fontsize=8.5)
-    return figure

@@ -181,8 +181,8 @@ class StudyBase:
         return all(step_count(self.pipe, call) for call in self.test_calls)
 
     def __repr__(self) -> str:
-        calls = f"{len(self.fit_calls)} calls to fit on, {len(self.test_calls)} to score on"
-        return f"Study of {type(self.pipe).__name__}: {calls}, {len(self.trials)} trials"
+        calls = f"{markup.count(len(self.fit_calls), 'call')} to fit on, {len(self.test_calls)} to score on"
+        return f"Study of {type(self.pipe).__name__}: {calls}, {markup.count(len(self.trials), 'trial')}"
 
     def _repr_html_(self) -> str:
         rows = [(at, "fit" if at in self._fitted else "score", call) for at, call in enumerate(self._calls[:50])]

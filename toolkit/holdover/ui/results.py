@@ -127,7 +127,7 @@ class Results:
         screen.on_move(self.metric, lambda metric: screen.change(metric=metric))
         screen.on_move(self.cost, lambda cost: screen.change(cost=cost))
         screen.panels += [
-            Panel(self.frontier, self._overview, self._plot_frontier, lambda state: state.is_pipeline_changed),
+            Panel(self.frontier, self._overview, self._plot_frontier),
             Panel(self.trace, lambda state: (state.scored,), self._plot_trace),
             Panel(self.frames, lambda state: (state.scored,), self._plot_frames),
             Panel(self.learning, lambda state: (state.trial,), self._plot_learning),

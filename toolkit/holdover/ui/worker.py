@@ -34,8 +34,8 @@ class Cancelled(BaseException):
 class Worker(Gauge):
     """Jobs come in lanes. A new job replaces the one in its own lane, and a lower lane goes first.
 
-    `view` shows progress, a Cancel button and errors. `between_jobs` runs with the widgets locked, also before the first
-    and after the last.
+    `view` shows progress, a Cancel button and errors. `between_jobs` runs with the widgets locked, also before the
+    first and after the last.
     """
 
     is_in_background = True
