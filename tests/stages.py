@@ -13,6 +13,7 @@ def hold_at(pipe, stage):
         worker = progress.current()
         while worker.is_in_background and (words := stage()) and words in worker.status.value:
             worker.check()
+            worker.do_chores()
             time.sleep(0.02)
 
     pipe.transformer.register_forward_pre_hook(as_watcher(hook))

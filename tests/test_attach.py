@@ -245,3 +245,11 @@ def test_memory_is_flat_over_many_calls(sd):
         settled = objects_after(range(60))
         assert objects_after(range(60, 260)) - settled < 100
         assert all(each.bytes <= each.budget for each in cache.report().caches.values())
+
+
+def test_a_detached_report_says_what_was_held(sd):
+    with holdover.attach(sd[0], EVERYTHING) as cache:
+        render(*sd)
+        held = cache.report().caches["cross_attention"].bytes
+    after = cache.report().caches["cross_attention"]
+    assert (after.bytes, after.freed) == (0, held) and held and "freed on detaching" in repr(cache.report())

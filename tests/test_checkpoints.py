@@ -23,9 +23,9 @@ def test_a_notebook_runs_on_a_checkpoint_in_a_folder(notebook, name, tmp_path):
     pipe.save_pretrained(tmp_path)
     small = {key: value for key, value in small.items() if key not in ("prompt", "seed", "output_type")}
     settings = f"MODEL, OPTIONS = {str(tmp_path)!r}, {small!r}"
-    done = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/notebooks.py", notebook, "--set", settings], capture_output=True, text=True
-    )
+    twice = ["--twice"] if name == "flux" else []  # its cells change the model
+    command = [sys.executable, ROOT / "benchmarks/notebooks.py", notebook, "--set", settings, *twice]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
 

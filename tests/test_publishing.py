@@ -18,7 +18,7 @@ from conftest import EAGER, count_calls, render, study_of
 from holdover import FixedMask, plots
 from holdover.plots import fonts
 from holdover.study import changes
-from holdover.study.fields import _first_true, ladders_of
+from holdover.study.fields import first_true, ladders_of
 
 PROMPTS = ["a red cat", "the blue dog", "a green cat sits", "the dog runs", "a cat", "a dog"]
 
@@ -234,12 +234,12 @@ def test_a_budget_is_used_up_though_quality_is_bumpy_far_below_it(small_sd):
 @pytest.mark.parametrize("count", [1, 2, 7, 49])
 def test_the_turn_of_a_test_is_found_from_any_start(count):
     for start, turn in itertools.product(range(count), range(count + 1)):
-        assert _first_true(turn.__le__, start, count) == turn
+        assert first_true(turn.__le__, start, count) == turn
 
 
 def test_a_policy_that_cannot_be_searched_is_refused_before_any_run(sd):
     ran = count_calls(sd[0].unet)
-    for policy in (FixedMask, Gaps(gap=1, early=0.5)):
+    for policy in (FixedMask(mask="RS"), Gaps(gap=1, early=0.5)):
         with pytest.raises(ValueError, match="no field to search"):
             study_of(*sd).tune(psnr=30, policy=policy)
     assert not ran

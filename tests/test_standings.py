@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from holdover import plots
 from holdover.study.standings import at_cost, at_quality, best_points, work_ratio_interval
 
 POINTS = [
@@ -76,3 +77,11 @@ def test_a_run_of_one_method_has_its_row_and_no_ratios(tables, name):
     printed = tables.comparison_tables({"model": {name: {"points": POINTS, "machine": "CPU"}}})
     assert "| 4.0 | 8.0 | 16.0 | 10.0x | 5.0x | 2.5x |" in printed
     assert "best peer" not in printed
+
+
+def test_the_plot_of_the_lead_has_each_ratio_inside_its_interval(tables):
+    results = tables.saved_results()
+    bars, points = plots.lead(results).axes[0].collections[:2]
+    ratios = [contest.ratio for contest in tables.contests(results, tables.OURS)]
+    assert list(points.get_offsets()[:, 0]) == ratios
+    assert all(bar[0, 0] < ratio < bar[1, 0] for bar, ratio in zip(bars.get_segments(), ratios, strict=True))

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -314,3 +315,27 @@ def test_an_exported_file_gives_the_same_result_in_another_process(wan, tmp_path
         [sys.executable, "-c", code, tmp_path / "tuned.json", tmp_path / "o"], cwd=Path(__file__).parent, check=True
     )
     assert np.array_equal(np.rint(np.load(tmp_path / "o.npy")[0] * 255), trial.samples[0].output)
+
+
+def test_a_pipeline_that_cannot_decode_is_refused_at_once(sd):
+    sd[0].vae = None
+    with pytest.raises(holdover.UnsupportedPipeline, match="no VAE"):
+        study_of(*sd)
+
+
+def test_a_run_of_one_step_has_a_baseline(ddim):
+    pipe, call = ddim
+    assert study_of(pipe, {**call, "num_inference_steps": 1}).fewer_steps(1).work == 1
+
+
+def test_a_librarys_warning_is_logged_once_and_not_for_every_run(sd, caplog):
+    pipe, call = sd
+    study = study_of(pipe, {**call, "prompt": "a red cat " * 60})
+    logger = logging.getLogger("diffusers")
+    logger.addHandler(caplog.handler)
+    try:
+        with caplog.at_level(logging.WARNING, "diffusers"):
+            study.evaluate(holdover.Config())
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert len({id(record) for record in caplog.records if "truncated" in record.getMessage()}) == 1

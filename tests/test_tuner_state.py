@@ -1,8 +1,10 @@
 """Every part of the tuner shows one state, and what is out of date is marked."""
 
+import functools
 import random
 import sys
 import threading
+from types import SimpleNamespace
 
 import ipywidgets
 import numpy as np
@@ -198,6 +200,68 @@ def test_a_trial_follows_what_its_policy_reads_and_not_what_it_counts(wan, cell)
         trial.config  # noqa: B018
 
 
+@pytest.mark.parametrize(
+    ("rule", "before", "after"),
+    [
+        ("run.step in VALUE", [2, 4], [2]),
+        ("run.step > VALUE['limit']", {"limit": 2}, {"limit": 5}),
+        ("run.step > VALUE[0]", np.array([2]), np.array([5])),
+        ("run.step > VALUE", np.int64(2), np.int64(5)),
+        ("run.step > VALUE.limit", SimpleNamespace(limit=2), SimpleNamespace(limit=5)),
+        ("VALUE(run.step)", functools.cache(lambda step: step > 2), functools.cache(lambda step: step > 5)),
+    ],
+)
+def test_any_plain_value_that_a_policy_reads_is_followed_but_not_its_log(small_sd, cell, rule, before, after):
+    cell |= {"VALUE": before, "LOG": []}
+    kind = define(cell, f"LOG.append(run.step) or {rule}")
+    first = small_sd.screen(kind())
+    small_sd.screen(kind(stride=3))
+    assert not first.outdated
+    cell["VALUE"] = after
+    assert first.outdated
+
+
+def test_an_edit_in_the_middle_of_scoring_outdates_the_result(opened, held, cell):
+    held.append("Timing")
+    tuner = opened(define(cell, "run.step < LIMIT", limit=7)(), wait=False)
+    reach(tuner, "Timing")
+    cell["LIMIT"] = 2
+    held.clear()
+    assert tuner.wait(120).trial.outdated and "older code" in tuner.banner.text.value
+
+
+def test_a_recording_follows_an_edit_that_leaves_the_settings_alone(opened, cell):
+    config = Config(steps=define(cell, "run.step < LIMIT", limit=7)(), cross_attention={"always": True})
+    tuner = opened(config)
+    tuner.tabs.selected_index = 1
+    first = tuner.wait(120).actions.screen.state.recording.workloads["cross_attention"]
+    cell["LIMIT"] = 2
+    tuner.actions.look_around()
+    tuner.banner.button.click()
+    assert tuner.wait(120).actions.screen.state.recording.workloads["cross_attention"].lookups * 7 == first.lookups * 2
+
+
+def test_timing_under_other_budgets_keeps_what_a_search_found(wan):
+    study = study_of(*wan, 3, max_seeds=4)
+    found = study.tune(floor=20, share=0.6, config=Config())
+    again = study.with_caches(found, Config(encoders={"budget": 77}))
+    assert found.added_calls and again.scores() == found.scores()
+    assert again.config.encoders.budget == 77 and again.config.tuned.measured["floor"] == 20
+
+
+def test_a_click_is_drawn_without_starting_the_run_again(opened, held):
+    tuner = opened(EAGER)
+    statuses = []
+    held.append("Scoring")
+    tuner.search.sweep.click()
+    reach(tuner, "Scoring")
+    tuner.worker.status.observe(lambda change: statuses.append(change.new), "value")
+    before = tuner.gallery.viewer.pictures.value
+    tuner.gallery.sample.index = 1
+    until(lambda: tuner.gallery.viewer.pictures.value != before)
+    assert not statuses
+
+
 def test_a_changed_pipeline_is_marked_until_the_setting_has_run_again(opened, wan):
     tuner = opened()
     before = tuner.trial
@@ -208,6 +272,10 @@ def test_a_changed_pipeline_is_marked_until_the_setting_has_run_again(opened, wa
         wan[0].transformer.proj_out.weight.mul_(2)
     tuner.actions.look_around()
     assert is_dimmed(tuner.results.summary) and "pipeline looks different" in tuner.banner.text.value
+    tuner.export.save.click()
+    assert "before you export" in tuner.worker.messages.value
+    with pytest.warns(UserWarning, match="looks different"):
+        assert tuner.config.steps == before.policy
     tuner.banner.button.click()
     check_agreement(tuner)
     assert tuner.trial.policy.counts == before.policy.counts and tuner.trial.policy != before.policy
@@ -326,6 +394,10 @@ def test_a_missing_file_is_a_sentence_and_no_error_of_the_next_wait(opened, tmp_
     tuner.export.path.value = str(tmp_path / "missing.json")
     tuner.export.load.click()
     assert "There is no file" in tuner.wait(120).worker.messages.value
+    tuner.tabs.selected_index = 2
+    tuner.export.path.value = "~nobody by that name/tuned.json"
+    tuner.export.save.click()
+    assert tuner.wait(120).worker.messages.value and tuner.config.steps == EAGER
 
 
 def test_a_new_tuner_stops_the_old_one_and_a_cell_goes_before_either(opened, held):

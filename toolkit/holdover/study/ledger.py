@@ -14,7 +14,7 @@ from holdover.study.metrics import Metric
 from holdover.study.naming import Name, distinct_label, name_of
 from holdover.study.records import TrialRecord
 from holdover.study.references import Reference, References
-from holdover.study.revision import revision
+from holdover.study.revision import running
 from holdover.study.scoring import Candidate, Result, Scored, Scorer, is_against
 from holdover.study.split import NothingToScore, Split
 from holdover.study.trial import Trial
@@ -60,9 +60,9 @@ class Ledger:
     def _trial(self, name: Name, candidate: Candidate | None, results: list[Result], timed: bool) -> Trial:
         label, kind, settings = name
         remarks = self.split.remarks
-        trial = Trial(label, kind, candidate, results, timed, self._metrics, self.origin, remarks=remarks)
-        code = b"" if trial.policy is None else revision(type(trial.policy))
-        return dataclasses.replace(trial, settings=settings, revision=code)
+        return Trial(
+            label, kind, candidate, results, timed, self._metrics, self.origin, remarks=remarks, settings=settings
+        )
 
     def listed(self) -> list[Trial]:
         """The trials, once those whose policy has been edited are marked."""
@@ -75,7 +75,8 @@ class Ledger:
         """Put a trial among the others, under a label of its own."""
         taken = {other.label: other.candidate for name, other in list(self.trials.items()) if name != key}
         known = self.trials.get(key)
-        keeps_label = known is not None and known.revision == trial.revision and known.label.startswith(trial.label)
+        is_same_age = known is not None and (known.revision is None) == (trial.revision is None)
+        keeps_label = known is not None and is_same_age and known.label.startswith(trial.label)
         label = (
             known.label if known is not None and keeps_label else distinct_label(trial.label, trial.candidate, taken)
         )
@@ -88,7 +89,9 @@ class Ledger:
         # Untimed runs leave out all caches but the encoders', which is right only for the bit-identical ones.
         timed = timed or candidate.config.prefix is not None or candidate.peer is not None
         doing = f"{'Timing' if timed else 'Scoring'} {name.label}"
-        return self._trial(name, candidate, self._scorer.results(candidate, scored, timed, doing, afresh), timed)
+        with running(candidate.config.steps) as revision:
+            results = self._scorer.results(candidate, scored, timed, doing, afresh)
+        return dataclasses.replace(self._trial(name, candidate, results, timed), revision=revision)
 
     def _unseen(self, candidate: Candidate, split: Split | None = None) -> list[Scored]:
         return (split or self.split).unseen(getattr(candidate.config.steps, "fitted_on", ()))

@@ -23,12 +23,16 @@ class Monitor:
     """Hears of a study's work on one thread. Raising from `check` stops the work within a step."""
 
     is_in_background = False
+    has_chores = False
 
     def begin(self, label: str, total: int) -> None: ...
     def reach(self, done: float) -> None: ...
     def end(self) -> None: ...
     def say(self, text: str) -> None: ...
     def check(self) -> None: ...
+
+    def do_chores(self) -> None:
+        """Short work of the monitor's own, between two steps. It is left out of the run's time."""
 
     def give_way(self) -> None:
         """Another thread is waiting for the study."""
@@ -99,6 +103,7 @@ class Turns:
             if self._lock.acquire(timeout=_POLL):
                 return
             check()
+            current().do_chores()
 
     @contextmanager
     def taken(self) -> Iterator[None]:

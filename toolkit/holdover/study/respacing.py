@@ -49,7 +49,7 @@ def can_respace(scheduler: Scheduler, record: ReferenceRecord) -> bool:
     trajectories = record.trajectories
     if not trajectories or any(each.schedule != trajectories[0].schedule for each in trajectories):
         return False
-    if starts_part_way(record.conditions) or trajectories[0].streams > 1:
+    if starts_part_way(record.conditions) or trajectories[0].streams > 1 or trajectories[0].steps < 2:
         return False
     noise = noise_of(scheduler, trajectories[0])
     return noise is not None and (noise.space == "flow" or bool(noise.training))

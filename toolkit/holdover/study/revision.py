@@ -1,14 +1,19 @@
 """Noticing that a user's policy was edited, as happens when a notebook's cell is run again."""
 
 import contextlib
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from holdover.exact.keys import digest
-from holdover.pipeline.reach import source_reached
+from holdover.pipeline.source import Source
 from holdover.steps.policy import StepPolicy, is_built_in
 from holdover.study.calibration import can_calibrate
+
+# The containers that each class writes to, such as a log. A change in those is no edit.
+_filled: weakref.WeakKeyDictionary[type[StepPolicy], set[str]] = weakref.WeakKeyDictionary()
 
 
 def present_class(kind: type[StepPolicy]) -> type[StepPolicy]:
@@ -18,11 +23,41 @@ def present_class(kind: type[StepPolicy]) -> type[StepPolicy]:
     return latest if is_its_successor else kind
 
 
-def revision(kind: type[StepPolicy]) -> bytes:
-    """A digest of a user's class: its fields' names, its code, and the helpers and constants that it reads."""
-    if is_built_in(kind):
-        return b""
-    return digest(list(kind.model_fields), repr(source_reached(kind)))
+class Revision(NamedTuple):
+    """Digests of a user's class: its fields' names and its code, with the helpers and values that it reads."""
+
+    fixed: bytes = b""
+    containers: frozenset[tuple[str, bytes]] = frozenset()
+
+    @classmethod
+    def of(cls, kind: type[StepPolicy]) -> "Revision":
+        if is_built_in(kind):
+            return cls()
+        source = Source(kind)
+        containers = frozenset((name, digest(repr(items))) for name, items in source.containers.items())
+        return cls(digest(list(kind.model_fields), repr(source.fixed)), containers)
+
+    def other_containers(self, other: "Revision") -> set[str]:
+        return {name for name, _ in self.containers ^ other.containers}
+
+    def is_present(self, kind: type[StepPolicy]) -> bool:
+        """Whether the latest definition of the class that this was taken from is still the same."""
+        now = Revision.of(present_class(kind))
+        return self.fixed == now.fixed and self.other_containers(now) <= _filled.get(kind, set())
+
+
+@contextlib.contextmanager
+def running(policy: StepPolicy | None) -> Iterator[Revision]:
+    """Gives the revision from before a policy runs, so that an edit meanwhile shows, and notes what it fills."""
+    if policy is None:
+        yield Revision()
+        return
+    kind = type(policy)
+    before = Revision.of(kind)
+    try:
+        yield before
+    finally:
+        _filled.setdefault(kind, set()).update(before.other_containers(Revision.of(kind)))
 
 
 def with_settings(kind: type[StepPolicy], settings: Mapping[str, object]) -> StepPolicy:

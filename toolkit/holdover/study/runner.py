@@ -150,14 +150,18 @@ class Runner:
         vars(pipe)["scheduler"] = copy.deepcopy(self.pipe.scheduler if scheduler is None else scheduler)
         return pipe
 
-    def _hook_denoisers(self, pipe: Pipeline, hooks: Hooks, context: object | None, stopwatch: Stopwatch) -> None:
-        """Runs with the same `context` share work."""
+    def _hook_denoisers(
+        self, pipe: Pipeline, hooks: Hooks, context: object | None, stopwatch: Stopwatch, pauses: list[float]
+    ) -> None:
+        """Runs with the same `context` share work. `pauses` gets the seconds that were not the run's."""
         device = self.device
         work = None if context is None else self._work
         has_guider = bool(guiders(pipe))
 
         def denoise(name: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
             progress.check()
+            if progress.current().has_chores:
+                pauses.append(timed(progress.current().do_chores, device)[1])
             if work is None:
                 return stopwatch.time(forward, args, kwargs)
             turn = stopwatch.count if has_guider else None  # a guider may hook the model for one of two equal calls
@@ -196,6 +200,7 @@ class Runner:
             device = self.device
             in_denoiser = Stopwatch(device)
             in_solver = Stopwatch(device)
+            pauses: list[float] = []
             arguments = call.arguments(pipe) | (self._peers_arguments or {})
             arguments.pop("output", None)  # a modular pipeline then returns its whole state
             arguments |= {"output_type": output_type} if output_type else {}
@@ -213,14 +218,14 @@ class Runner:
                 if install is not None:
                     install(pipe, hooks)
                 hooks.intercept(pipe.scheduler, in_solver.time, "step")
-                self._hook_denoisers(pipe, hooks, context, in_denoiser)
+                self._hook_denoisers(pipe, hooks, context, in_denoiser, pauses)
                 result, seconds = timed(work, device)
             if not has_peer:
                 self.after_run()
         return Execution(
             output=None if result is None else pictures_in(result),
             sound=sound_in(result),
-            seconds=seconds,
+            seconds=seconds - sum(pauses),
             denoiser_seconds=in_denoiser.total(),
             denoiser_calls=engine.totals.denoiser_calls - calls_before,
             solver_seconds=in_solver.total(),

@@ -16,6 +16,7 @@ from holdover.study.changes import ChangeMap, SkipCosts, skip_costs
 from holdover.study.fit.fitter import check_followed, check_plannable
 from holdover.study.fit.groups import Counts
 from holdover.study.peers import peer_of
+from holdover.study.revision import running
 from holdover.study.scoring import Candidate
 from holdover.study.table import Table
 from holdover.study.train.verdict import better_of, check_training
@@ -52,7 +53,7 @@ class Study(StudyBase):
         """The policy, with the fields that it fits to the calls to fit on."""
         if not can_calibrate(policy):
             raise TypeError(f"Expected a policy that defines measure and calibrate, got {policy!r:.80}.")
-        with self._working(self._limit(), check=check_followed):
+        with self._working(self._limit(), check=check_followed), running(policy):
             references = [each.reference for each in self._ledger.split.calibration()]
             return self._bench.calibrator.calibrated(policy, references)
 
@@ -81,6 +82,14 @@ class Study(StudyBase):
         """Run and time a trial again, as after the machine was busy."""
         with self.working():
             return self._ledger.run_again(self._ledger.key_of(trial))
+
+    def with_caches(self, trial: Trial, config: Config) -> Trial:
+        """Time a trial's policy beside a config's exact caches. It keeps the seeds and findings of its search."""
+        candidate = Candidate(config.replace(steps=trial.config.steps, tuned=None))
+        with self.working():
+            timed = self._ledger.measure(candidate, timed=True, added=trial.added_calls)
+        findings = {name: getattr(trial, name) for name in ("reached", "remarks", "floor", "training")}
+        return dataclasses.replace(timed, **findings)
 
     def sweep(self, configs: Iterable[object]) -> Iterator[Trial]:
         """Score each in turn, untimed, computing each distinct beginning of a run once. They share one time limit."""

@@ -22,7 +22,7 @@ from holdover.study.evidence import CONFIDENCE, Evidence, Interval
 from holdover.study.fit.estimator import fit_estimator
 from holdover.study.metrics import PSNR_CAP, Metric, psnr
 from holdover.study.records import Setting, Training
-from holdover.study.revision import present_class, revision
+from holdover.study.revision import Revision
 from holdover.study.samples import prompt_of
 from holdover.study.scoring import Candidate, Result
 
@@ -87,7 +87,7 @@ class Trial:
     reached: bool | None = None
     """Whether `tune` met its target and, for a quality, is sure enough that new requests will."""
     remarks: tuple[str, ...] = ()
-    revision: bytes | None = b""
+    revision: Revision | None = field(default_factory=Revision)
     """Of the code of the user's policy when it ran. None if that is known to be older code."""
     added_calls: tuple[Call, ...] = ()
     """The test calls with the new seeds that a search added."""
@@ -110,9 +110,9 @@ class Trial:
     @property
     def outdated(self) -> bool:
         """Whether it came from older code of the user's policy, which may now give another result."""
-        if self.policy is None:
-            return self.revision is None
-        return self.revision != revision(present_class(type(self.policy)))
+        if self.revision is None:
+            return True
+        return self.policy is not None and not self.revision.is_present(type(self.policy))
 
     def without_idle_caches(self) -> "Trial":
         first, *others = (result.record.idle for result in self.test_results)

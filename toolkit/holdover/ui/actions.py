@@ -19,7 +19,7 @@ from holdover.study.thresholds import threshold_range
 from holdover.study.trial import Trial
 from holdover.ui.recipes import ExactOnly, FewerSteps, Foreign, PlanCounts, Recipe, recipe_of, usual_count
 from holdover.ui.screen import Screen
-from holdover.ui.state import Draft, Ranges, Recording, State, caches_of, key_of, worst_of
+from holdover.ui.state import Draft, Ranges, Recording, SampleKey, State, caches_of, key_of, worst_of
 from holdover.ui.worker import Job, Worker
 
 _FURTHER = 1.5  # times a trial's work, about where fewer steps reach its quality
@@ -66,8 +66,10 @@ class Actions:
     def _between_jobs(self) -> None:
         """Unless the wanted setting is still to come, the controls go back to the result."""
         lanes = self.worker.lanes
-        settled = {} if Lane.SETTING in lanes else {"wanted": None, "draft": None}
-        self.screen.change(is_working=bool(lanes), trials=tuple(self._study.trials), **settled)
+        changes: dict[str, Any] = {} if Lane.SETTING in lanes else {"wanted": None, "draft": None}
+        if self._state.is_working and not lanes:
+            changes |= self._surroundings(self._state.trial)
+        self.screen.change(is_working=bool(lanes), **changes)
 
     # Requests
 
@@ -86,6 +88,13 @@ class Actions:
     def choose(self, trial: Trial) -> None:
         self._submit(lambda: self._settle(trial), Lane.SETTING, wanted=recipe_of(trial), draft=None)
 
+    def look_at(self, sample: SampleKey) -> None:
+        """A draft is of one call, so another sample needs another draft."""
+        self.screen.change(sample=sample)
+        state = self._state
+        if state.draft is not None and state.drafted is None and isinstance(state.wanted, Recipe):
+            self.request(state.wanted)
+
     def run_again(self) -> None:
         """Bring the result up to date with the controls, the code and the pipeline."""
         setting = self._state.setting
@@ -100,17 +109,19 @@ class Actions:
 
     def find(self, search: Mapping[str, Any]) -> None:
         arguments = {**as_arguments(self._state.target), **search, "config": self._state.caches}
-        self._submit(lambda: self._settle(self._study.tune(**arguments)), Lane.SETTING)
+        self._submit(lambda: self._settle(self._study.tune(**arguments)), Lane.SETTING, draft=None)
 
     def train(self, counts: PlanCounts, seconds: float) -> None:
         def work() -> None:
             self._settle(self._study.train(counts.first, counts.later, time_limit=seconds, config=self._state.caches))
 
-        self._submit(work, Lane.SETTING)
+        self._submit(work, Lane.SETTING, draft=None)
 
     def record(self) -> None:
         """If the Budgets tab is open, and what it shows is not current."""
-        if self._state.tab == "Budgets" and not self._state.is_recording_current:
+        state = self._state
+        has_steps = state.is_working or not state.is_stale
+        if state.tab == "Budgets" and has_steps and not state.is_recording_current:
             self._submit(self._record, Lane.RECORD)
 
     def look_around(self) -> None:
@@ -226,7 +237,7 @@ class Actions:
         if trial is None or trial.candidate is None or state.is_stale:
             return
         if state.has_other_caches:
-            self._show(self._study.evaluate(state.caches.replace(steps=trial.policy)))
+            self._show(self._study.with_caches(trial, state.caches))
         elif not trial.timed:
             self._show(self._study.evaluate(trial.candidate))
         self.screen.paint()
@@ -243,7 +254,7 @@ class Actions:
         state = self._state
         if state.tab == "Budgets" and not (state.is_stale or state.is_recording_current):
             conditions = state.lookup_conditions
-            workloads = self._study.workloads(conditions)
+            workloads = self._study.workloads(conditions.config)
             progress.current().begin("Replaying the lookups", len(workloads))
             for workload in workloads.values():
                 workload.curve()  # too slow for drawing to do

@@ -1,5 +1,6 @@
 """Saving the config on display, and loading one back."""
 
+import os
 from html import escape
 from pathlib import Path
 
@@ -33,6 +34,13 @@ def _settings_table(config: Config) -> str:
         cache = getattr(config, name)
         rows.append((title, "off" if cache is None else markup.size(cache.budget)))
     return markup.table(rows)
+
+
+def _exportable(state: State) -> Config:
+    config = state.config
+    if state.why_stale is not None:
+        raise ValueError(f"{state.why_stale} Run the setting again before you export it.")
+    return config
 
 
 def _config_path(typed: Path) -> Path:
@@ -123,7 +131,7 @@ class ExportTab:
 
     def _path_typed(self, text: str) -> None:
         self._say(None)
-        self._screen.change(path=Path(text.strip() or State.path))
+        self._screen.change(path=Path(os.path.expanduser(text.strip() or State.path)))
 
     def _say(self, text: str | None, is_question: bool = False) -> None:
         self.message.value = markup.notes([text] if text else [], "warn" if is_question else "success")
@@ -139,8 +147,8 @@ class ExportTab:
     def _save(self, path: Path, replace: bool = False) -> None:
         self._begin()
         self._actions.look_around()
-        config = self._screen.state.config
-        if path.expanduser().is_file() and not replace:
+        config = _exportable(self._screen.state)
+        if path.is_file() and not replace:
             self._asked_for = path
             self._say(f"{path} exists. Replace it, or type another name.", is_question=True)
             return
@@ -164,7 +172,7 @@ class ExportTab:
             self._say(None)
             return
         try:
-            config = state.config
+            config = _exportable(state)
         except ValueError as not_ready:
             self.details.value = markup.notes([str(not_ready)], "info")
             return

@@ -1,6 +1,7 @@
 """A trial's samples with the worst first, and the chosen one beside its reference."""
 
 import uuid
+from collections.abc import Callable
 
 import ipywidgets as w
 
@@ -8,7 +9,7 @@ from holdover import markup
 from holdover.plots.samples import rgb
 from holdover.study.trial import Sample, Trial
 from holdover.ui.screen import Panel, Screen, set_stale
-from holdover.ui.state import Shown, State, key_of
+from holdover.ui.state import SampleKey, Shown, State, key_of
 from holdover.ui.viewer import Viewer, data_url, thumbnail
 from holdover.ui.widgets import set_options
 
@@ -33,8 +34,8 @@ def _worst_frame(sample: Sample) -> str:
 
 
 class Gallery:
-    def __init__(self, screen: Screen) -> None:
-        self._screen = screen
+    def __init__(self, screen: Screen, look_at: Callable[[SampleKey], None]) -> None:
+        self._look_at = look_at
         self._name = f"holdover-gallery-{uuid.uuid4().hex}"
         self._samples: list[Sample] = []
         widgets = screen.widgets
@@ -70,7 +71,7 @@ class Gallery:
 
     def _pick(self, index: int | None) -> None:
         if index is not None and self._samples:
-            self._screen.change(sample=key_of(self._samples[index]))
+            self._look_at(key_of(self._samples[index]))
 
     def _shown(self, state: State) -> tuple[Shown | None]:
         return (state.drafted or state.scored,)

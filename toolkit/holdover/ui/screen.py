@@ -44,10 +44,14 @@ class Panel:
         return self.select(state) not in (self.shows, self.failed_on)
 
     def paint(self, state: State) -> None:
-        self.failed_on = self.select(state)  # unless it gets to the end
-        self.render(*self.failed_on)
-        self.shows = self.failed_on
-        self.failed_on = None
+        inputs = self.select(state)
+        self.shows = None
+        try:
+            self.render(*inputs)
+        except Exception:
+            self.failed_on = inputs  # or it would be tried for ever
+            raise
+        self.shows = inputs
 
     def mark(self, state: State) -> None:
         set_stale(self.widget, self.is_stale(state) or self.shows != self.select(state))

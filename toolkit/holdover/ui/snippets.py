@@ -72,6 +72,6 @@ class Snippets:
         return _WITH_HOLDOVER.format(pipe=self._pipe, path=str(path), call=self._call_lines())
 
     def alone(self, path: Path) -> str:
-        folder = path.expanduser().parent
+        folder = path.parent
         finding = "" if folder == Path() else f"import sys\n\nsys.path.append({str(folder)!r})\n"
         return _ALONE.format(name=module_name(path), finding=finding, pipe=self._pipe, call=self._call_lines())

@@ -47,8 +47,15 @@ class Shown(NamedTuple):
         return self.trial.samples[self.index]
 
 
+class Conditions(NamedTuple):
+    """All that decides which lookups the calls make. The budgets do not."""
+
+    config: Config
+    behaviour: object  # the same policy acts otherwise once its code is edited
+
+
 class Recording(NamedTuple):
-    conditions: Config | None  # None if the user made it, for whatever traffic they chose
+    conditions: Conditions | None  # None if the user made it, for whatever traffic they chose
     workloads: Mapping[str, Workload]
 
 
@@ -183,13 +190,14 @@ class State:
         return None if index is None else Shown(self.draft.trial, index, self.draft.name)
 
     @functools.cached_property
-    def lookup_conditions(self) -> Config:
-        """All that decides which lookups the calls make. The budgets do not."""
+    def lookup_conditions(self) -> Conditions:
         config = self.caches.replace(steps=self.policy)
         for name in CACHES:
             if getattr(config, name) is not None:
                 config = with_cache(config, name, budget=0)
-        return config
+        if self.trial is None or self.policy is None:
+            return Conditions(config, None)
+        return Conditions(config, [(result.masks, result.record.output) for result in self.trial.test_results])
 
     @property
     def is_recording_current(self) -> bool:

@@ -1,5 +1,6 @@
 """`Tuner`: the widget. It lays out the parts, and is what a notebook's code talks to."""
 
+import warnings
 from typing import Any, Self
 
 import ipywidgets as w
@@ -44,7 +45,7 @@ class _Parts:
         self.policy = self.picker.dropdown
         self.controls = self.picker.controls
         self.search = SearchControls(actions, self.picker)
-        self.gallery = Gallery(screen)
+        self.gallery = Gallery(screen, actions.look_at)
         self.results = Results(actions, ["psnr", *study.metrics])
         self.recording = Banner(screen, recording_notice, actions.record)
         self.budgets = {name: BudgetRow(screen, name, actions.record) for name in TITLES}
@@ -96,6 +97,7 @@ class Tuner(CellOutput):
         self._listen("pre_run_cell", self._before_cell)
         self._listen("post_run_cell", self._after_cell)
         parts.actions.open()
+        parts.worker.works_for_code = True
 
     def _before_cell(self, info: Any) -> None:
         self.worker.forget_error()
@@ -115,7 +117,11 @@ class Tuner(CellOutput):
     def config(self) -> Config:
         """The config on display, with the budgets of the sliders."""
         self.actions.look_around()
-        return self.actions.screen.state.config
+        state = self.actions.screen.state
+        config = state.config
+        if state.why_stale is not None:
+            warnings.warn(f"Holdover: {state.why_stale} The config records the earlier one.", stacklevel=2)
+        return config
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the background work ends, and raise its error if it failed. An interrupt cancels the work."""
@@ -134,6 +140,7 @@ class Tuner(CellOutput):
         if not isinstance(config, Config):
             raise TypeError(f"Expected a Config, got {type(config).__name__}. Use Config.load(path) for a file.")
         self.actions.load(config)
+        self.worker.works_for_code = True
 
     def is_of(self, study: Study) -> bool:
         return self._is_open and self.study is study

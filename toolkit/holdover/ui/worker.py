@@ -50,8 +50,10 @@ class Worker(Gauge):
         self._busy = False
         self._cancelled = False
         self._is_in_the_way = False
+        self._is_drawing_in_a_run = False  # no other run can start then, as one must if a picture was lost
         self._closed = False
         self._error: Exception | None = None
+        self.works_for_code = False  # whether the latest request came from a cell
         self._outcome = _READY
         self._progress: tuple[float | None, str] = (None, "")
 
@@ -110,8 +112,9 @@ class Worker(Gauge):
             raise error
 
     def forget_error(self) -> None:
-        """It has been shown, and no later `wait` is about it."""
-        self._error = None
+        """A person has seen what came of their own move, and no later `wait` is about that."""
+        if not self.works_for_code:
+            self._error = None
 
     def close(self) -> None:
         """Take no more jobs, and give the running one time to stop, so that it lets go of the pipeline."""
@@ -124,6 +127,7 @@ class Worker(Gauge):
             self._thread.join(CLOSE_TIMEOUT)
 
     def clear_messages(self) -> None:
+        self.works_for_code = False
         self._error = None
         self._outcome = _READY
         self.messages.value = ""
@@ -186,24 +190,46 @@ class Worker(Gauge):
                 job()
         except Cancelled:
             with self._changed:
-                if self._cancelled:
-                    self._outcome = self._outcome if self.lanes else "Cancelled."
-                else:
+                if not self._cancelled:
                     self._pending.setdefault(lane, job)  # it only gave way
+                elif not self.lanes:
+                    self._outcome = "Cancelled."
         except Exception as error:
-            with self._changed:
-                if not self._closed and lane not in self.lanes:  # or else a newer request has taken its place
-                    self._add_message(describe(error), "error")
-                    self._error = error
-                    self._outcome = "Failed."
+            self._fail(error, lane)
+
+    def _fail(self, error: Exception, lane: int) -> None:
+        with self._changed:
+            if not self._closed and lane not in self.lanes:  # or else a newer request has taken its place
+                self._add_message(describe(error), "error")
+                self._error = error
+                self._outcome = "Failed."
 
     # What the study tells its monitor
 
     def check(self) -> None:
         with self._changed:
-            must_give_way = self._is_in_the_way or any(lane <= self._running_lane for lane in self._pending)
+            is_overtaken = any(lane <= self._running_lane for lane in self.lanes)
+            must_give_way = self._is_in_the_way or is_overtaken or self._is_drawing_in_a_run
             if self._running_lane != DRAWING and (self._cancelled or must_give_way):
                 raise Cancelled
+
+    @property
+    def has_chores(self) -> bool:  # type: ignore[override]
+        return DRAWING in self._pending and self._running_lane != DRAWING
+
+    def do_chores(self) -> None:
+        """Draw in the middle of a run, so that a click does not start a long job again."""
+        with self._changed:
+            if not self.has_chores:
+                return
+            job = self._pending.pop(DRAWING)
+            self._is_drawing_in_a_run = True
+        try:
+            job()
+        except Exception as error:
+            self._fail(error, DRAWING)
+        finally:
+            self._is_drawing_in_a_run = False
 
     def give_way(self) -> None:
         self._is_in_the_way = True
