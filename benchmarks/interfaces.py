@@ -22,7 +22,7 @@ from holdover.study.thresholds import threshold
 def first_picture(tuner: holdover.Tuner, control: Any, value: Any) -> float:
     """Seconds from moving a slider until the kernel sends a new picture."""
     seen: list[float] = []
-    pictures = tuner.results.viewer.pictures
+    pictures = tuner.gallery.viewer.pictures
     pictures.observe(note := lambda _: seen.append(time.perf_counter()), "value")
     began = time.perf_counter()
     control.value = value

@@ -49,6 +49,11 @@ OWN = """class Own(holdover.StepPolicy):
 print("defined")"""
 SHOW = '(tuner := holdover.Tuner(study, holdover.Config(cross_attention={"always": True})))'
 
+UNEXPLAINED = """node => [...node.querySelectorAll("select, input, button.jupyter-button, .slider")]
+  .map(control => control.closest(".jupyter-widgets"))
+  .filter(row => ![row, ...row.querySelectorAll("*")].some(part => part.title.length > 12))
+  .map(row => row.className + row.innerText)"""
+
 
 class Widget:
     """The tuner on a page."""
@@ -73,6 +78,7 @@ class Widget:
     def look(self, name):
         assert self.root.evaluate("node => node.scrollWidth <= node.clientWidth + 1")
         assert not self.root.locator("[title=null]").count()
+        assert self.root.evaluate(UNEXPLAINED) == []
         if folder := os.environ.get("HOLDOVER_SCREENSHOTS"):
             self.root.screenshot(path=Path(folder, f"{name}.png"))
 
@@ -255,8 +261,13 @@ def cell_run_again(tuner, hold):
 
 def reloaded_page(tuner, hold):
     page = tuner.page
-    lab.run_cell(page, 3, "study.fit(7); tuner.close(); print('closed')")
-    expect(lab.output(page, 3)).to_contain_text("closed")
+    lab.run_cell(page, 3, "study.fit(7); print('fitted')")
+    expect(lab.output(page, 3)).to_contain_text("fitted")
+    lab.command(page, "notebook:restart-kernel")
+    page.get_by_role("button", name="Confirm Kernel Restart").click()
+    expect(tuner.root).to_have_class(re.compile("disconnected"))
+    assert "not running" in tuner.root.evaluate("node => getComputedStyle(node, '::before').content")
+    tuner.look("restarted")
     page.evaluate("window.jupyterapp.commands.execute('docmanager:save')")
     page.reload()
     expect(page.get_by_text("These controls are not running")).to_be_visible()

@@ -107,7 +107,7 @@ def test_tiers_are_added_and_thresholds_slide_on_a_log_scale(tuner):
     tuner.wait(120)
     assert "Nothing was skipped" in tuner.results.notes.value
     controls.tiers[0].threshold.value = 7.0
-    assert "VelocitySkip cannot take that. thresholds" in tuner.worker.messages.value
+    assert "A threshold is a cosine" in tuner.worker.messages.value
     assert tuner.wait(120).controls["VelocitySkip"].tiers[0].threshold.value == 1
 
 
@@ -169,7 +169,9 @@ def test_samples_frames_and_metrics(tuner):
     tuner.wait(120)
     assert shown(tuner).psnr == tuner.trial.worst() and "SSIM" in results.frontier.value
     first = tuner.gallery.viewer.pictures.value
-    tuner.gallery.viewer.frame.value = 5
+    scores = shown(tuner).psnr_by_frame
+    assert scores[tuner.gallery.viewer.frame.value - 1] == min(scores)
+    tuner.gallery.viewer.frame.value = scores.index(max(scores)) + 1
     assert tuner.gallery.viewer.pictures.value != first
 
 

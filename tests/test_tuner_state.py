@@ -310,6 +310,8 @@ def test_a_budget_is_typed_and_the_time_is_then_out_of_date(opened):
     row.size.value = "1.5 GB"
     row.size.value = "62 ℃"
     assert "is not a size" in tuner.worker.messages.value and row.size.value == "1.4 GiB"
+    row.size.value = "1.5 GB"
+    assert not tuner.worker.messages.value
     assert tuner.wait(120).config.encoders.budget == 1_500_000_000 and "speedup" not in tuner.config.tuned.measured
     tuner.banner.button.click()
     assert tuner.wait(120).trial.config == tuner.config and "speedup" in tuner.config.tuned.measured
@@ -427,6 +429,12 @@ def test_the_exported_code_runs_and_gives_the_picture_on_display(opened, wan, tm
         assert np.array_equal(np.rint(pictures_in(names["output"])[0] * 255), sample.output)
     tuner.controls["FittedPlan"].steps.value = 5
     assert tuner.wait(120).export.details.value.count("holds an earlier config") == 2
+    tuner.results.trials.index = 0
+    tuner.wait(120).budgets["encoders"].size.value = "1 MiB"
+    assert "pasted.py holds this" in tuner.export.details.value and "other budgets" in tuner.export.details.value
+    (tmp_path / "pasted.py").write_text("")
+    tuner.actions.look_around()
+    assert "holds this" not in tuner.export.details.value
 
 
 def test_every_policy_and_control_says_what_it_does(opened, cell):

@@ -46,7 +46,7 @@ def cosine_trace(trial: Trial, sample: int = 0, axes: Axes | None = None) -> Fig
     compared: dict[int, float] = {}
     for index, trajectory in enumerate(result.reference.trajectories):
         steps = start + np.arange(1, trajectory.steps)
-        label = "Uncached neighbours" if index == 0 else None
+        label = "Uncached" if index == 0 else None
         axes.plot(steps, _gaps(trajectory.cosines), color=GREY, label=label)
         if index > 0:
             axes.axvline(start - 0.5, color=INK, linewidth=0.6, alpha=0.5)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +20,7 @@ from holdover.study.metrics import PSNR_CAP, metric_label
 from holdover.study.naming import FEWER_STEPS
 from holdover.study.targets import checked_target
 from holdover.study.trial import Trial
-from holdover.study.verdicts import Target, Verdict, best_for, describe_target, verdict
+from holdover.study.verdicts import Target, Verdict, best_for, describe_target
 
 Look = tuple[str, str]  # a colour and a marker
 LOOKS = {"FittedPlan": (BLUE, "o"), "VelocitySkip": (ORANGE, "s"), FEWER_STEPS: (GREY, "v")}
@@ -37,6 +38,8 @@ _SPARE_COLOURS = [
     "#3b4cc0",
 ]
 _SPARE_MARKERS = "D^PXh*<>dp"  # one fewer than the colours, so that the pairs do not repeat
+_USUAL_KINDS = ("FixedMask", "TeaCache", "TaylorSeer", "FirstBlockCache")
+_OLDER = " (older code)"
 _GOLD = "#f5c518"
 _FEW_KINDS = 4  # with more, the ranges of samples are left out
 _COSTS = {"speedup": ("Speed-up, end to end", "{x:g}x"), "work": ("Denoiser work, in full steps", "{x:g}")}
@@ -44,6 +47,17 @@ _COSTS = {"speedup": ("Speed-up, end to end", "{x:g}x"), "work": ("Denoiser work
 
 def spare_looks() -> Iterator[Look]:
     return zip(itertools.cycle(_SPARE_COLOURS), itertools.cycle(_SPARE_MARKERS))
+
+
+def _looks(kinds: Sequence[str]) -> dict[str, Look]:
+    """A kind keeps its look as others come and go, unless two of the user's ask for the same."""
+    spare = list(itertools.islice(spare_looks(), len(_SPARE_COLOURS)))
+    looks = LOOKS | dict(zip(_USUAL_KINDS, spare, strict=False))
+    free = spare[len(_USUAL_KINDS) :]
+    for kind in sorted(set(kinds) - looks.keys(), key=lambda kind: (kind.endswith(_OLDER), kind)):
+        free = free or spare.copy()
+        looks[kind] = free.pop(zlib.crc32(kind.encode()) % len(free))
+    return {kind: looks[kind] for kind in kinds}
 
 
 def log_axis(axes: Axes, tick_format: str) -> None:
@@ -79,7 +93,7 @@ def _ceiling(trials: Sequence[Trial], metric: str) -> float:
 
 
 def _kind(trial: Trial) -> str:
-    return f"{trial.kind} (older code)" if trial.outdated else trial.kind
+    return trial.kind + _OLDER if trial.outdated else trial.kind
 
 
 def _draw_target(axes: Axes, trials: Sequence[Trial], scene: _Scene, target: Target) -> None:
@@ -90,10 +104,12 @@ def _draw_target(axes: Axes, trials: Sequence[Trial], scene: _Scene, target: Tar
     elif not isinstance(target, int) and scene.metric == "psnr":
         axes.axhline(target.decibels, label=label, **line)
     best = best_for(trials, target)
-    if best is not None:
-        label = "Best for the target" + ("" if verdict(best, target) is Verdict.MET else " (not sure)")
-        place = (scene.place(best), scene.height(best))
-        axes.scatter(*place, s=120, c=_GOLD, marker="*", edgecolors=INK, linewidths=0.5, zorder=5, label=label)
+    likely = best_for(trials, target, Verdict.LIKELY)
+    stars = [(best, _GOLD, "Best for the target"), (None if likely is best else likely, "none", "Meets it, not surely")]
+    for trial, fill, label in stars:
+        if trial is not None:
+            place = (scene.place(trial), scene.height(trial))
+            axes.scatter(*place, s=130, c=fill, marker="*", edgecolors=INK, linewidths=0.6, zorder=5, label=label)
 
 
 def _draw_kind(axes: Axes, trials: Sequence[Trial], scene: _Scene, look: Look) -> None:
@@ -137,9 +153,7 @@ def frontier(
     axes = axes or new_axes(8.4, 4.6 if is_crowded else 3.8)
     drawn = [trial for trial in trials if getattr(trial, cost) > 0]
     scene = _Scene(metric, cost, _ceiling(drawn, metric), is_crowded)
-    spare = spare_looks()
-    for kind in kinds:
-        look = LOOKS.get(kind) or next(spare)  # first, so that a kind looks the same against either cost
+    for kind, look in _looks(kinds).items():
         if of_kind := [trial for trial in drawn if _kind(trial) == kind]:
             _draw_kind(axes, of_kind, scene, look)
     if chosen is not None:

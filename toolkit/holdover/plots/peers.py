@@ -56,7 +56,7 @@ def lead(results: Results) -> Figure:
     if not rows:
         raise ValueError("No level of quality was reached both by Holdover and by another method.")
     axes = new_axes(8, 1.2 + 0.3 * len(rows))
-    looks = {OURS: ("Fitted plan", BLUE, "o", -0.15), TRAINED: ("Trained plan", ORANGE, "s", 0.15)}
+    looks = {OURS: (f"{OURS} (a fitted plan)", BLUE, "o", -0.15), TRAINED: (TRAINED, ORANGE, "s", 0.15)}
     for ours, (label, colour, marker, offset) in looks.items():
         if not found[ours]:
             continue

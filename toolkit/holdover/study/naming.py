@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from holdover import markup
 from holdover.config import Config
 from holdover.engine import CACHES
 from holdover.steps.plan import FittedPlan
@@ -38,7 +39,7 @@ def _baseline_name(candidate: Candidate, steps: int) -> Name:
     elif candidate.scheduler is not None:
         settings["solver"] = type(candidate.scheduler).__name__
         solver = f" of {settings['solver']}"
-    return Name(f"Uncached, {steps} steps{solver}", FEWER_STEPS, settings)
+    return Name(f"Uncached, {markup.count(steps, 'step')}{solver}", FEWER_STEPS, settings)
 
 
 def name_of(candidate: Candidate) -> Name:

@@ -27,6 +27,7 @@ from holdover.study.samples import prompt_of
 from holdover.study.scoring import Candidate, Result
 
 _CHEAP = 2**24  # values in a trial's outputs, up to which every metric is shown without being asked for
+_LOWEST = {"psnr": 0.0, "ssim": -1.0}
 _HIGHEST = {"psnr": PSNR_CAP, "ssim": 1.0}
 
 
@@ -177,6 +178,8 @@ class Trial:
         if self.is_of_whole_set(metric):
             return Interval(-math.inf, math.inf)
         low, high = self.mean_evidence(metric).mean_interval(confidence)
+        if math.isfinite(low):
+            low = max(low, _LOWEST.get(metric, -math.inf))
         return Interval(low, min(high, _HIGHEST.get(metric, math.inf)))
 
     def share(self, floor: float) -> float:

@@ -180,7 +180,8 @@ class QualityTuning(Tuning):
         seeds = markup.count(missing, "more seed")
         text = f"To be sure of {self._target}, scoring {seeds} takes about {markup.duration(missing * a_seed)}."
         if left := self._most_seeds - len(self._added):
-            text += f" Up to {left} more may follow, in about {markup.duration(left * a_seed)}; max_seeds limits that."
+            longest = markup.duration(left * a_seed)
+            text += f" Up to {left} more may follow, in about {longest}; the study's max_seeds limits that."
         progress.current().say(text)
 
     def _add_seeds(self, count: int) -> None:

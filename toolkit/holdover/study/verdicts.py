@@ -1,13 +1,13 @@
 """Which trials meet a target, and which of those is the best."""
 
 import enum
-import math
 from collections.abc import Sequence
 
 from holdover.study.setting_search import spent
 from holdover.study.targets import Quality
 from holdover.study.trial import Trial
 
+_NEARLY_ALL = 0.99
 Target = Quality | int  # a quality to reach, or the steps to stay within
 
 
@@ -29,13 +29,13 @@ def verdict(trial: Trial, target: Target) -> Verdict:
     return Verdict.LIKELY if target.is_likely(evidence) else Verdict.MISSED
 
 
-def best_for(trials: Sequence[Trial], target: Target) -> Trial | None:
-    """As `tune` chooses: the least work for a quality, surely if possible, or the best quality within some steps."""
-    verdicts = {trial: verdict(trial, target) for trial in trials if not trial.outdated}
-    meeting = [trial for trial, found in verdicts.items() if found and math.isfinite(trial.work)]
+def best_for(trials: Sequence[Trial], target: Target, at_least: Verdict = Verdict.MET) -> Trial | None:
+    """As `tune` chooses: the least work for a quality, or the best quality within some steps. It must save work."""
+    saving = [trial for trial in trials if trial.work < _NEARLY_ALL * trial.uncached_work and not trial.outdated]
+    meeting = [trial for trial in saving if verdict(trial, target) >= at_least]
     if isinstance(target, int):
         return max(meeting, key=lambda trial: trial.psnr, default=None)
-    return max(meeting, key=lambda trial: (verdicts[trial], -trial.work, trial.psnr), default=None)
+    return min(meeting, key=lambda trial: (trial.work, -trial.psnr), default=None)
 
 
 def describe_target(target: Target) -> str:

@@ -40,8 +40,8 @@ class Actions:
     def __init__(self, study: Study, start: Config | None) -> None:
         self._study = study
         self._start = start
-        self.screen = Screen(State(caches_of(start or Config())), self._repaint, self._show_error)
-        self.worker = Worker(self.screen.widgets, study.pipe, self._between_jobs)
+        self.screen = Screen(State(caches_of(start or Config())), self._repaint, self._report)
+        self.worker = Worker(self.screen.widgets, study.pipe, self._between_jobs, self._list_trials)
 
     @property
     def _state(self) -> State:
@@ -50,8 +50,8 @@ class Actions:
     def _repaint(self) -> None:
         self.worker.submit(self.screen.paint)
 
-    def _show_error(self, error: Exception) -> None:
-        self.worker.show_error(error)
+    def _report(self, error: Exception | None) -> None:
+        self.worker.show_refusal(error)
 
     def _submit(self, job: Job, lane: Lane, **changes: Any) -> None:
         def work() -> None:
@@ -69,7 +69,13 @@ class Actions:
         changes: dict[str, Any] = {} if Lane.SETTING in lanes else {"wanted": None, "draft": None}
         if self._state.is_working and not lanes:
             changes |= self._surroundings(self._state.trial)
-        self.screen.change(is_working=bool(lanes), **changes)
+        self.screen.change(is_working=bool(lanes), is_sweeping=Lane.SWEEP in lanes, **changes)
+
+    def _list_trials(self) -> None:
+        """So that a search's points appear as it goes. A move's own wait until its picture has."""
+        trials = tuple(self._study.trials)
+        if trials != self._state.trials and self._state.wanted is None:
+            self.screen.change(trials=trials)
 
     # Requests
 
@@ -105,7 +111,7 @@ class Actions:
 
     def sweep(self, recipes: list[Recipe]) -> None:
         remaining = deque(recipes)
-        self._submit(lambda: self._sweep(remaining), Lane.SWEEP)
+        self._submit(lambda: self._sweep(remaining), Lane.SWEEP, is_sweeping=True)
 
     def find(self, search: Mapping[str, Any]) -> None:
         arguments = {**as_arguments(self._state.target), **search, "config": self._state.caches}
@@ -182,9 +188,20 @@ class Actions:
         else:
             self._publish(draft=Draft(trial, name))
 
+    def _plan(self, counts: PlanCounts) -> StepPolicy:
+        """The trained one, where training has paid."""
+        fitted = self._study.fit(counts.first, counts.later)
+        scores = {
+            trial.policy: trial.psnr
+            for trial in self._study.trials
+            if isinstance(trial.policy, FittedPlan) and trial.policy.counts == fitted.counts
+        }
+        trained = [plan for plan in scores if plan.is_trained and scores[plan] > scores.get(fitted, 0)]
+        return max(trained, key=scores.__getitem__, default=fitted)
+
     def _policy(self, recipe: StepPolicy | PlanCounts | ExactOnly) -> StepPolicy | None:
         if isinstance(recipe, PlanCounts):
-            return self._study.fit(recipe.first, recipe.later)
+            return self._plan(recipe)
         if isinstance(recipe, ExactOnly):
             return None
         return self._study.calibrate(recipe) if awaits_calibration(recipe) else recipe
@@ -227,7 +244,6 @@ class Actions:
         study.fewer_steps(steps, timed=False)
         further = max(steps + 1, round(_FURTHER * steps))
         if is_alone and further < study.steps and sum(each.kind == FEWER_STEPS for each in study.trials) == 1:
-            self._publish(trials=tuple(study.trials))
             study.fewer_steps(further, timed=False)
 
     def _confirm(self) -> None:
@@ -246,7 +262,6 @@ class Actions:
     def _sweep(self, remaining: deque[Recipe]) -> None:
         while remaining:
             trial = self._score(remaining[0], with_preview=False)
-            self._publish(trials=tuple(self._study.trials))
             self._score_baseline(trial)
             remaining.popleft()
 

@@ -144,8 +144,13 @@ class BudgetRow:
         workload = self._workload(state)
         return (None, 0) if cache is None or workload is None else (workload, cache.budget)
 
+    def _explain(self, reason: str) -> str:
+        cause, _, setting = reason.partition(" (see ")
+        has_switch = self._switched is not None and self._name in _OVERRIDES and _OVERRIDES[self._name].field in setting
+        return f"Stepped aside: {cause}. “Even if small” overrides that." if has_switch else f"Stepped aside: {reason}."
+
     def _render(self, workload: Workload | None, budget: int) -> None:
-        reasons = [] if workload is None else [f"Stepped aside: {reason}." for reason in workload.reasons]
+        reasons = [] if workload is None else list(map(self._explain, workload.reasons))
         set_visible(self.plot, workload is not None and workload.lookups > 0)
         if workload is None or not workload.lookups:
             nothing = [] if workload is None else ["These calls make no lookups."]
@@ -172,7 +177,7 @@ class Budgets(CellOutput):
                 raise ValueError(
                     f"The config has no cache {name!r}. Pass the one that the workloads were recorded with."
                 )
-        screen = Screen(State(config, recording=Recording(None, dict(workloads))), self._paint, self._show_error)
+        screen = Screen(State(config, recording=Recording(None, dict(workloads))), self._paint, self._report)
         self.rows = {name: BudgetRow(screen, name) for name in workloads}
         self.message = screen.widgets.make(w.HTML)
         super().__init__(screen, [*(row.view for row in self.rows.values()), self.message])
@@ -180,11 +185,10 @@ class Budgets(CellOutput):
         screen.change()
 
     def _paint(self) -> None:
-        self.message.value = ""
         self._screen.paint()
 
-    def _show_error(self, error: Exception) -> None:
-        self.message.value = markup.notes([describe(error)], "error")
+    def _report(self, error: Exception | None) -> None:
+        self.message.value = markup.notes([] if error is None else [describe(error)], "error")
 
     @property
     def config(self) -> Config:

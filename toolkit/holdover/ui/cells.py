@@ -13,6 +13,7 @@ from holdover.plots.drawing import Plot
 from holdover.study.study import Study
 from holdover.ui.screen import STALE, Screen
 
+_ENDED = "These controls are not running. Run the cell to open them."
 _STYLE = f"""<style>
 .holdover-tuner {{ color: var(--jp-ui-font-color1); }}
 .holdover-tuner .widget-box {{ overflow: visible; }}
@@ -20,9 +21,14 @@ _STYLE = f"""<style>
 .holdover-tuner .widget-readout {{ min-width: 44px; }}
 .holdover-tuner td:first-child {{ white-space: nowrap; }}
 .holdover-tuner progress {{ accent-color: var(--jp-brand-color1); }}
+.holdover-tuner label span[title] {{ cursor: help; }}
+.holdover-tuner .jupyter-widgets-disconnected::before {{ display: none; }}
+.holdover-tuner.jupyter-widgets-disconnected > * {{ opacity: 0.35; pointer-events: none; }}
+.holdover-tuner.jupyter-widgets-disconnected::before {{
+  content: "{_ENDED}"; font: inherit; color: inherit; border-left: 3px solid var(--jp-warn-color1); padding: 2px 8px;
+}}
 .{STALE} {{ opacity: 0.35; transition: opacity 0.1s 0.15s; }}
 </style>"""
-_ENDED = "These controls are not running. Run the cell to open them."
 
 
 class CellRun(NamedTuple):

@@ -49,17 +49,20 @@ class PlanControls(Controls[FittedPlan | PlanCounts]):
         self.minutes = labelled(
             widgets,
             w.BoundedFloatText,
-            "Minutes",
-            "How long to train for",
+            "Training",
+            "How many minutes to train for",
             value=10,
             min=0.01,
             max=10_000,
             step=None,
-            layout={"width": "170px", "flex": "none"},
+            layout={"width": "150px", "flex": "none"},
         )
         self.train = widgets.make(w.Button, description="Train", tooltip=_TRAIN_TIP, layout=GROWING)
+        unit = widgets.make(w.Label, "min", layout={"width": "32px", "flex": "none"})
         later_row = [widgets.make(w.HBox, [self.later, self._readout])] if ranges.chunked else []
-        self.view = widgets.make(w.VBox, [self.steps, *later_row, widgets.make(w.HBox, [self.minutes, self.train])])
+        self.view = widgets.make(
+            w.VBox, [self.steps, *later_row, widgets.make(w.HBox, [self.minutes, unit, self.train])]
+        )
         self.later.observe(self._update_readout, "value")
         self._watch(self.steps, self.later)
         wiring.screen.on_click(self.train, lambda: wiring.train(self.recipe(), 60 * self.minutes.value))

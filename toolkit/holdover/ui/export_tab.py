@@ -13,7 +13,7 @@ from holdover.standalone.script import check_exportable
 from holdover.study.study import Study
 from holdover.ui.actions import Actions
 from holdover.ui.snippets import Snippets
-from holdover.ui.state import State
+from holdover.ui.state import Exported, State, caches_of
 from holdover.ui.widgets import set_visible
 
 _ALONE = "The file needs only torch and diffusers. It has no exact caches."
@@ -51,14 +51,25 @@ def _script_path(typed: Path) -> Path:
     return typed.parent / f"{typed.stem}.py"
 
 
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_size, found.st_mtime_ns
+
+
 def _file_note(state: State, path: Path, button: str) -> str:
     """Whether the file that some code reads holds what is on display."""
-    held = state.exported.get(path)
-    if held is None:
+    known = state.exported.get(path)
+    if known is None or known.stamp != _stamp(path):
         return markup.notes([f"Press “{button}” to write {path} before you run this."], "info")
-    if held.replace(tuned=None) == state.config.replace(tuned=None):
-        return markup.notes([f"{path} holds this config."], "success")
-    return markup.notes([f"{path} holds an earlier config, with {_steps_in(held)}. Press “{button}” again."])
+    held = known.config
+    if held.steps != state.config.steps:
+        return markup.notes([f"{path} holds an earlier config, with {_steps_in(held)}. Press “{button}” again."])
+    if path.suffix != ".py" and caches_of(held) != state.caches:
+        return markup.notes([f"{path} holds other budgets or caches. Press “{button}” again."])
+    return markup.notes([f"{path} holds this config."], "success")
 
 
 def _stand_alone(state: State, snippets: Snippets) -> str:
@@ -142,7 +153,7 @@ class ExportTab:
         self._actions.worker.clear_messages()
 
     def _note_file(self, path: Path, config: Config) -> None:
-        self._screen.change(exported={**self._screen.state.exported, path: config})
+        self._screen.change(exported={**self._screen.state.exported, path: Exported(config, _stamp(path))})
 
     def _save(self, path: Path, replace: bool = False) -> None:
         self._begin()
@@ -162,6 +173,8 @@ class ExportTab:
     def _load(self) -> None:
         self._begin()
         path = self._typed()
+        if path.suffix == ".py":
+            raise ValueError("A Python file is never run to load it. Type the name of a config, such as tuned.json.")
         config = Config.load(path)
         self._actions.load(config)
         self._note_file(path, config)
@@ -171,6 +184,8 @@ class ExportTab:
         if state.tab != "Export":
             self._say(None)
             return
+        for button in (self.save, self.save_script):
+            button.disabled = state.is_stale or not state.has_config
         try:
             config = _exportable(state)
         except ValueError as not_ready:

@@ -19,7 +19,7 @@ from holdover.ui.state import Ranges, State
 from holdover.ui.velocity_controls import VelocityControls
 from holdover.ui.widgets import set_options, set_visible
 
-_EXACT_ONLY = str(ExactOnly())
+_EXACT_ONLY = "Exact caches only"
 _FOREIGN = "Other (no controls)"
 _LAST = (FEWER_STEPS, _EXACT_ONLY, _FOREIGN)
 _ABOUT_EXACT_ONLY = (

@@ -15,23 +15,15 @@ class PlanCounts:
     first: int
     later: int  # in each later chunk of a video
 
-    def __str__(self) -> str:
-        then = f", then {self.later}" if self.later != self.first else ""
-        return f"FittedPlan({self.first} steps{then})"
-
 
 @dataclass(frozen=True)
 class FewerSteps:
     steps: int
 
-    def __str__(self) -> str:
-        return f"Uncached, {self.steps} steps"
-
 
 @dataclass(frozen=True)
 class ExactOnly:
-    def __str__(self) -> str:
-        return "Exact caches only"
+    """No step policy."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import ipywidgets as w
 from holdover import markup, plots
 from holdover.plots.drawing import Plot, inline, new_axes, new_plot
 from holdover.plots.fonts import legible
+from holdover.steps.velocity import VelocitySkip
 from holdover.study.metrics import metric_label
 from holdover.study.naming import FEWER_STEPS
 from holdover.study.targets import as_arguments
@@ -18,8 +19,10 @@ from holdover.ui.screen import Panel, set_stale
 from holdover.ui.state import Shown, State
 from holdover.ui.widgets import set_options, set_visible
 
-_HALF = {"flex": "1 1 300px", "min_width": "0", "max_width": "480px"}
+_HALF = {"flex": "1 1 300px", "min_width": "0", "max_width": "560px"}
+_SMALL = _HALF | {"max_width": "440px"}
 _DETAIL = (4, 2.7)  # inches
+_A_LEGEND_ENTRY = 0.09  # inches, in two columns
 _LIST_STYLE = {"description_width": "44px"}
 _LIST_LAYOUT = {"flex": "1", "width": "auto", "min_width": "0"}
 _COSTS = [("against speed-up", "speedup"), ("against work", "work")]
@@ -41,7 +44,8 @@ def advice(trial: Trial, trials: Sequence[Trial]) -> list[str]:
     best = max(rivals, key=lambda rival: rival.psnr, default=None)
     if best is None or best.psnr < trial.psnr - 0.5:
         return []
-    return [f"Fewer steps do as well or better with no cache: {best.psnr:.1f} dB from “{best.label}”."]
+    how = "better" if best.psnr > trial.psnr + 0.5 else "about as well"
+    return [f"Fewer steps do {how} with no cache: {best.psnr:.1f} dB from “{best.label}”."]
 
 
 def _place_among(trials: Sequence[Trial], shown: Trial) -> int | None:
@@ -118,9 +122,9 @@ class Results:
         )
         self.summary = widgets.make(w.HTML, layout={"flex": "2 1 280px", "min_width": "0"})
         self.notes = widgets.make(w.HTML)
-        self.trace = widgets.make(w.HTML, layout=_HALF)
-        self.frames = widgets.make(w.HTML, layout=_HALF)
-        self.learning = widgets.make(w.HTML, layout=_HALF)
+        self.trace = widgets.make(w.HTML, layout=_SMALL)
+        self.frames = widgets.make(w.HTML, layout=_SMALL)
+        self.learning = widgets.make(w.HTML, layout=_SMALL)
         self.details = widgets.make(w.HBox, [self.trace, self.frames, self.learning], layout={"flex_flow": "row wrap"})
 
         screen.on_move(self.trials, lambda index: actions.choose(self._listed[index]), "index")
@@ -142,9 +146,19 @@ class Results:
             self._write(state)
         if self.trials.index != self._index and not state.is_working:  # a choice was cancelled
             self.trials.index = self._index
+        self._place_trace(state)
         set_visible(self.notes, bool(self.notes.value))
         for text in (self.summary, self.notes, self.trials):
             set_stale(text, state.is_stale)
+
+    def _place_trace(self, state: State) -> None:
+        """Thresholds are drawn on it, so it goes beside their sliders."""
+        is_beside = isinstance(state.setting, VelocitySkip)
+        above = [self.trace] if is_beside else []
+        below = [] if is_beside else [self.trace]
+        self.overview.children = [*self.overview.children[:2], *above]
+        self.details.children = [*below, self.frames, self.learning]
+        self.trace.layout.flex = "none" if is_beside else _HALF["flex"]
 
     def _write(self, state: State) -> None:
         self._listed = listed(state)
@@ -178,7 +192,9 @@ class Results:
             self.frontier.value = markup.hint("Quality against speed will be plotted here.")
             return
         chosen = None if index is None else trials[index]
-        figure = plots.frontier(trials, metric, chosen, new_axes(3.8, 3.5), cost, as_arguments(target))
+        kinds = len({(trial.kind, trial.outdated) for trial in trials})
+        axes = new_axes(3.8, 3.3 + _A_LEGEND_ENTRY * kinds)
+        figure = plots.frontier(trials, metric, chosen, axes, cost, as_arguments(target))
         against = {value: label for label, value in _COSTS}[cost]
         self.frontier.value = inline(figure, f"{metric_label(metric)} {against} for {len(trials)} trials")
 

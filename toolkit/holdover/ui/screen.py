@@ -58,9 +58,9 @@ class Panel:
 
 
 class Screen:
-    """`repaint` has `paint` called, at once or on another thread. `fail` shows an error that a person's move caused."""
+    """`repaint` has `paint` called, at once or on another thread. `report` hears how a person's move ended."""
 
-    def __init__(self, state: State, repaint: Callable[[], None], fail: Callable[[Exception], None]) -> None:
+    def __init__(self, state: State, repaint: Callable[[], None], report: Callable[[Exception | None], None]) -> None:
         self.state = state
         self.widgets = WidgetGroup()
         self.lock = self.widgets.lock
@@ -68,7 +68,7 @@ class Screen:
         self.panels: list[Panel] = []
         self.quiet = Quiet()
         self._repaint = repaint
-        self._fail = fail
+        self._report = report
 
     def update(self, **changes: Any) -> None:
         """Change the state, and draw all that is quick."""
@@ -100,10 +100,11 @@ class Screen:
         """ipywidgets would swallow the error. The controls go back to the state."""
         with self.lock:
             self.widgets.check_open()
+            self._report(None)
             try:
                 yield
             except Exception as error:
-                self._fail(error)
+                self._report(error)
                 self.update()
 
     def on_move(self, widget: w.Widget, handler: Callable[[Any], object], trait: str = "value") -> None:
@@ -130,4 +131,4 @@ class Screen:
             self.views = []
             self.panels = []
             self.state = State(self.state.caches)
-            del self._repaint, self._fail
+            del self._repaint, self._report

@@ -82,5 +82,7 @@ class SearchControls:
         goal = "best setting of this policy within" if is_budget else "cheapest setting of this policy that meets"
         refusal = "There is nothing to search. A policy needs a number with both bounds, a switch or a choice"
         self.find.tooltip = refusal if is_ready and self.find.disabled else f"Search for the {goal} the target"
-        self.sweep.disabled = not (is_ready and self._picker.chosen.can_sweep)
-        self.sweep.tooltip = "There is no slider to sweep" if is_ready and self.sweep.disabled else _SWEEP_TIP
+        can_sweep = is_ready and self._picker.chosen.can_sweep
+        self.sweep.disabled = not can_sweep
+        self.sweep.description = "Sweeping…" if state.is_sweeping else "Sweep"
+        self.sweep.tooltip = "There is no slider to sweep" if is_ready and not can_sweep else _SWEEP_TIP

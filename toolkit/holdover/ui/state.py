@@ -59,6 +59,11 @@ class Recording(NamedTuple):
     workloads: Mapping[str, Workload]
 
 
+class Exported(NamedTuple):
+    config: Config
+    stamp: tuple[int, int] | None  # the file's size and time, by which a later write shows
+
+
 def key_of(sample: Sample) -> SampleKey:
     return sample.result.reference.call.key, sample.within
 
@@ -97,10 +102,11 @@ class State:
     tab: str = "Steps"
     recording: Recording | None = None
     path: Path = Path("tuned.json")
-    exported: Mapping[Path, Config] = field(default_factory=dict)
+    exported: Mapping[Path, Exported] = field(default_factory=dict)
     """What the files that were written or loaded here hold."""
     is_pipeline_changed: bool = False
     is_working: bool = False
+    is_sweeping: bool = False
 
     @functools.cached_property
     def setting(self) -> Recipe | Foreign | None:

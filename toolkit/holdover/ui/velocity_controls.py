@@ -142,7 +142,10 @@ class VelocityControls(FieldControls[VelocitySkip]):
         return self._build(thresholds=thresholds, countdowns=countdowns)
 
     def recipe(self) -> Recipe:
-        return self._policy_with(self._read())
+        tiers = self._read()
+        if any(abs(tier.threshold) > 1 for tier in tiers):
+            raise ValueError("A threshold is a cosine, so it lies between -1 and 1.")
+        return self._policy_with(tiers)
 
     def restore(self, setting: VelocitySkip) -> None:
         super().restore(setting)

@@ -59,7 +59,7 @@ class Viewer:
             min=1,
             max=1,
             description="Frame",
-            tooltip="The frame of the video to show",
+            tooltip="The frame to show. A sample opens on its worst",
             style={"description_width": "44px"},
             layout={"flex": "1", "width": "auto"},
         )
@@ -81,10 +81,14 @@ class Viewer:
 
     def show(self, sample: Sample, name: str = "Cached") -> None:
         with self._lock:
+            is_another = self._shown is None or self._shown.sample.label != sample.label
             self._shown = _Shown(sample, name, sample.reference, sample.output)
-            frames = len(sample.psnr_by_frame)
+            scores = sample.psnr_by_frame
+            frames = len(scores)
             self.play.max = frames
             self.frame.max = frames
+            if is_another:
+                self.frame.value = scores.index(min(scores)) + 1
             set_visible(self._transport, frames > 1)
             self._draw()
 

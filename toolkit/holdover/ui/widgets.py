@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from html import escape
 from typing import Any, TypeVar
 
 import ipywidgets as w
@@ -34,6 +35,10 @@ class WidgetGroup:
     ) -> AnyWidget:
         with self.lock:
             options.setdefault("tooltip", "")  # or else the browser shows "null"
+            if issubclass(kind, w.ValueWidget) and options.get("description"):
+                # JupyterLab drops the tooltip of a list, box or switch that has a label.
+                label = f'<span title="{escape(options["tooltip"])}">{escape(options["description"])}</span>'
+                options |= {"description": label, "description_allow_html": True}
             # These two are made here, so that they are closed even if the widget refuses its options.
             options["layout"] = self.layout(**layout or {})
             if hasattr(kind, "style"):

@@ -40,9 +40,10 @@ class Worker(Gauge):
 
     is_in_background = True
 
-    def __init__(self, widgets: WidgetGroup, pipe: "DiffusionPipeline", between_jobs: Job) -> None:
+    def __init__(self, widgets: WidgetGroup, pipe: "DiffusionPipeline", between_jobs: Job, between_stages: Job) -> None:
         self._pipe = pipe
         self._between_jobs = between_jobs
+        self._between_stages = between_stages
         self._changed = threading.Condition(widgets.lock)
         self._thread: threading.Thread | None = None
         self._pending: dict[int, Job] = {}
@@ -54,6 +55,7 @@ class Worker(Gauge):
         self._closed = False
         self._error: Exception | None = None
         self.works_for_code = False  # whether the latest request came from a cell
+        self._shows_refusal = False
         self._outcome = _READY
         self._progress: tuple[float | None, str] = (None, "")
 
@@ -128,14 +130,19 @@ class Worker(Gauge):
 
     def clear_messages(self) -> None:
         self.works_for_code = False
+        self._shows_refusal = False
         self._error = None
         self._outcome = _READY
         self.messages.value = ""
         set_visible(self.messages, False)
 
-    def show_error(self, error: Exception) -> None:
-        self.clear_messages()
-        self._add_message(describe(error), "error")
+    def show_refusal(self, error: Exception | None) -> None:
+        """Of a person's latest move. The next move takes it away."""
+        if error is not None or self._shows_refusal:
+            self.clear_messages()
+        if error is not None:
+            self._add_message(describe(error), "error")
+            self._shows_refusal = True
 
     def _add_message(self, text: str, kind: str) -> None:
         message = markup.notes([text], kind)
@@ -233,6 +240,10 @@ class Worker(Gauge):
 
     def give_way(self) -> None:
         self._is_in_the_way = True
+
+    def begin(self, label: str, total: int) -> None:
+        super().begin(label, total)
+        self._between_stages()
 
     def show(self, share: float | None, text: str) -> None:
         self._progress = (share, text)
