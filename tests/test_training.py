@@ -15,13 +15,19 @@ from holdover.study.train.prompts import training_prompts
 from test_attach import OFFLOADS
 
 
-def test_on_trained_weights_it_gains_on_unseen_prompts(small_sd):
+def test_on_trained_weights_it_gains_on_unseen_prompts(small_sd, plain_baseline):
     with counting_clock():
         trial = small_sd.train(3, time_limit=300)
     assert trial.config.steps.is_trained and trial.timed and "Training added" in trial.notes[0]
     assert trial.psnr > small_sd.evaluate(small_sd.fit(3), timed=False).psnr + 1
     line = plots.learning_curve(trial).axes[0].lines[0]
     assert list(line.get_ydata()) == [point.psnr for point in trial.training.curve]
+
+    tuner = holdover.Tuner(small_sd, holdover.FixedMask.even(24, 24)).wait(120)
+    tuner.controls["FittedPlan"].steps.value = 3
+    tuner.policy.value = "FittedPlan"
+    assert tuner.wait(120).trial.policy == trial.policy
+    tuner.close()
 
 
 def test_if_training_does_harm_the_untrained_plan_is_returned(wan, monkeypatch):

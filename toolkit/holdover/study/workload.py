@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from holdover.study.calls import Call, CallSpec
 from holdover.study.gauges import new_bar
 from holdover.study.runner import Runner
 
+_POINTS = 20
 REACH = 1.25  # of the smallest budget that gets every hit, up to which others are worth showing
 
 
@@ -64,6 +65,10 @@ class Workload:
         for call in self.calls:
             store.new_cycle()
             for access in call:
+                if len(access.keys) == 1 and store.get(access.keys[0]):  # nearly all are, and there may be millions
+                    hits += 1
+                    seconds += access.seconds
+                    continue
                 found = sum(itertools.takewhile(bool, map(store.get, access.keys)))
                 hits += found
                 seconds += found * access.seconds
@@ -84,13 +89,28 @@ class Workload:
         # Every size is a multiple of this, so no budget in between behaves differently.
         unit = math.gcd(*{max(1, access.size) for call in self.calls for access in call}) or 1
         budgets = range(0, self.unlimited.bytes + 1, unit)
+        if len(budgets) > 1 and self.replay(budgets[-2]).hits < every:  # as on a schedule, all of which is needed
+            return budgets[-1]
         return budgets[bisect.bisect_left(budgets, True, key=lambda budget: self.replay(budget).hits == every)]
 
-    def curve(self, points: int = 20, eviction: Eviction | None = None) -> list[Outcome]:
+    def curve(self, points: int = _POINTS, eviction: Eviction | None = None) -> list[Outcome]:
         """Outcomes from no budget to a quarter more than is enough."""
+        return [self.replay(budget, eviction) for budget in self.budgets(points)]
+
+    def budgets(self, points: int = _POINTS) -> list[int]:
         top = REACH * (self.enough or self.unlimited.bytes)
-        budgets = {self.enough, *(round(top * i / points) for i in range(points + 1))}
-        return [self.replay(budget, eviction) for budget in sorted(budgets)]
+        return sorted({self.enough, *(round(top * i / points) for i in range(points + 1))})
+
+
+def replay_curves(workloads: Iterable[Workload]) -> None:
+    """Ahead of drawing them, which can show no progress and cannot be cancelled."""
+    with progress.watching(new_bar()):
+        for workload in workloads:
+            progress.current().begin("Replaying the lookups", _POINTS)
+            for done, budget in enumerate(workload.budgets()):
+                progress.check()
+                workload.replay(budget)
+                progress.current().reach(done)
 
 
 def record(pipe: Pipeline, calls: Sequence[CallSpec | Call], config: Config | None = None) -> dict[str, Workload]:

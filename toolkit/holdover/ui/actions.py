@@ -17,6 +17,7 @@ from holdover.study.study import Study
 from holdover.study.targets import as_arguments
 from holdover.study.thresholds import threshold_range
 from holdover.study.trial import Trial
+from holdover.study.workload import replay_curves
 from holdover.ui.recipes import ExactOnly, FewerSteps, Foreign, PlanCounts, Recipe, recipe_of, usual_count
 from holdover.ui.screen import Screen
 from holdover.ui.state import Draft, Ranges, Recording, SampleKey, State, caches_of, key_of, worst_of
@@ -72,7 +73,7 @@ class Actions:
         self.screen.change(is_working=bool(lanes), is_sweeping=Lane.SWEEP in lanes, **changes)
 
     def _list_trials(self) -> None:
-        """So that a search's points appear as it goes. A move's own wait until its picture has."""
+        """So that a search's points appear as it goes. After a move, the picture comes first."""
         trials = tuple(self._study.trials)
         if trials != self._state.trials and self._state.wanted is None:
             self.screen.change(trials=trials)
@@ -270,7 +271,5 @@ class Actions:
         if state.tab == "Budgets" and not (state.is_stale or state.is_recording_current):
             conditions = state.lookup_conditions
             workloads = self._study.workloads(conditions.config)
-            progress.current().begin("Replaying the lookups", len(workloads))
-            for workload in workloads.values():
-                workload.curve()  # too slow for drawing to do
+            replay_curves(workloads.values())
             self._publish(recording=Recording(conditions, workloads))

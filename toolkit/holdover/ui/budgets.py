@@ -11,7 +11,7 @@ from holdover.config import Config
 from holdover.plots.caches import TITLES, budget_curves, draw_budget_curves
 from holdover.plots.drawing import Plot, inline, new_plot
 from holdover.settings import read_size
-from holdover.study.workload import REACH, Workload
+from holdover.study.workload import REACH, Workload, replay_curves
 from holdover.ui.cells import CellOutput
 from holdover.ui.errors import describe
 from holdover.ui.screen import Panel, Screen
@@ -177,6 +177,7 @@ class Budgets(CellOutput):
                 raise ValueError(
                     f"The config has no cache {name!r}. Pass the one that the workloads were recorded with."
                 )
+        replay_curves(workloads.values())
         screen = Screen(State(config, recording=Recording(None, dict(workloads))), self._paint, self._report)
         self.rows = {name: BudgetRow(screen, name) for name in workloads}
         self.message = screen.widgets.make(w.HTML)
