@@ -17,7 +17,7 @@ expect.set_options(timeout=180_000)
 
 OPEN = """import gc, weakref, holdover, numpy
 from ipywidgets.widgets.widget import _instances
-pipe, calls = holdover.load("demo", num_inference_steps=30)
+pipe, calls = holdover.load("demo", num_inference_steps=20)
 study = holdover.Study(pipe, calls[:3])
 before = set(_instances)  # loading leaves a progress bar
 (tuner := holdover.Tuner(study))"""
@@ -30,7 +30,7 @@ del tuner, study, pipe
 gc.collect()
 print("left:", len(set(_instances) ^ before), "widgets and", denoiser())"""
 APPLY = """import holdover, numpy
-pipe, calls = holdover.load("demo", num_inference_steps=30)
+pipe, calls = holdover.load("demo", num_inference_steps=20)
 with holdover.attach(pipe, holdover.Config.load("tuned.json")):
     assert numpy.array_equal(numpy.rint(holdover.run(pipe, calls[1]).frames[0] * 255), numpy.load("shown.npy"))"""
 
@@ -110,15 +110,15 @@ def test_from_a_slider_to_another_process(tmp_path):
     with lab.notebook(tmp_path, [OPEN, MEANWHILE, KEEP, CLOSE]) as page:
         tuner = Widget(page)
         lab.run_cell(page, 0)
-        tuner.settled("in 24 denoiser calls")
+        tuner.settled("in 16 denoiser calls")
         before = tuner.picture.get_attribute("src"), tuner.plot.inner_html()
         handle = tuner.root.locator(".noUi-handle").first
         slider, plot = handle.bounding_box(), tuner.plot.bounding_box()
         assert slider["x"] < plot["x"] and plot["y"] < slider["y"] < plot["y"] + plot["height"]
         handle.focus()
-        for key in ["ArrowRight", "ArrowLeft"] * 13 + ["ArrowLeft"] * 2:
+        for key in ["ArrowRight", "ArrowLeft"] * 13 + ["ArrowLeft"]:
             page.keyboard.press(key)
-        tuner.settled("in 16 denoiser calls")
+        tuner.settled("in 12 denoiser calls")
         assert tuner.picture.get_attribute("src") != before[0] and tuner.plot.inner_html() != before[1]
 
         frame = tuner.picture.get_attribute("src")
@@ -131,12 +131,12 @@ def test_from_a_slider_to_another_process(tmp_path):
         lab.run_cell(page, 1)
         expect(lab.output(page, 1)).to_contain_text("uncached: True")
         tuner.cancel_at("")
-        tuner.shows("in 16 denoiser calls")
+        tuner.shows("in 12 denoiser calls")
         tuner.look("steps-light")
 
         tuner.open("Export")
         tuner.press("Export")
-        tuner.shows("Saved FittedPlan(4 of 30 steps)")
+        tuner.shows("Saved FittedPlan(3 of 20 steps)")
         tuner.press("Export")
         tuner.shows("tuned.json exists")
         tuner.look("export-light")
@@ -159,7 +159,7 @@ def test_from_a_slider_to_another_process(tmp_path):
         expect(lab.output(page, 3)).to_contain_text("left: 0 widgets and None")
         expect(tuner.root).to_have_count(0)
 
-    assert holdover.Config.load(tmp_path / "tuned.json").tuned.measured["steps"] == 4
+    assert holdover.Config.load(tmp_path / "tuned.json").tuned.measured["steps"] == 3
     subprocess.run([sys.executable, "-c", APPLY], cwd=tmp_path, check=True)
 
 
