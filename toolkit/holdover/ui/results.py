@@ -16,7 +16,7 @@ from holdover.study.trial import Trial
 from holdover.study.verdicts import Target, Verdict, best_for, describe_target, verdict
 from holdover.ui.actions import Actions
 from holdover.ui.screen import Panel, set_stale
-from holdover.ui.state import Shown, State
+from holdover.ui.state import Listing, Shown, State
 from holdover.ui.widgets import set_options, set_visible
 
 _HALF = {"flex": "1 1 300px", "min_width": "0", "max_width": "560px"}
@@ -48,36 +48,6 @@ def advice(trial: Trial, trials: Sequence[Trial]) -> list[str]:
     return [f"Fewer steps do {how} with no cache: {best.psnr:.1f} dB from “{best.label}”."]
 
 
-def _place_among(trials: Sequence[Trial], shown: Trial) -> int | None:
-    """`tune` returns a copy of the study's trial, or the part of it that its search looked at."""
-    outputs = [result.record.output for result in shown.test_results]
-    for index, trial in enumerate(trials):
-        is_same_setting = trial.candidate == shown.candidate or (trial.outdated and trial.settings == shown.settings)
-        is_same_run = [result.record.output for result in trial.test_results] == outputs
-        if is_same_setting and is_same_run and trial.label.startswith(shown.label):
-            return index
-    return None
-
-
-def listed(state: State) -> tuple[Trial, ...]:
-    """The study's trials, with the one on display in its place."""
-    trials = state.trials
-    if state.trial is None:
-        return trials
-    place = _place_among(trials, state.trial)
-    if place is None:
-        return (*trials, state.trial)
-    shown = trials[place] if trials[place].outdated else state.trial
-    return (*trials[:place], shown, *trials[place + 1 :])
-
-
-def _index_of(state: State) -> int | None:
-    if state.trial is None:
-        return None
-    place = _place_among(state.trials, state.trial)
-    return len(state.trials) if place is None else place
-
-
 def snapshot(state: State) -> Plot:
     shown = state.scored
     if shown is None:
@@ -91,7 +61,7 @@ def snapshot(state: State) -> Plot:
     top, bottom = figure.subfigures(2, squeeze=False).flat
     plots.comparison(trial, figure=top)
     left, right = bottom.subplots(1, 2)
-    plots.frontier(listed(state), "psnr", trial, left, state.cost, as_arguments(state.target))
+    plots.frontier(state.listing.trials, "psnr", trial, left, state.cost, as_arguments(state.target))
     plots.cosine_trace(trial, shown.index, right)
     return figure
 
@@ -100,8 +70,6 @@ class Results:
     def __init__(self, actions: Actions, metrics: Sequence[str]) -> None:
         screen = actions.screen
         widgets = screen.widgets
-        self._listed: tuple[Trial, ...] = ()
-        self._index: int | None = None
         self._shows: object = None
 
         self.frontier = widgets.make(w.HTML)
@@ -127,11 +95,15 @@ class Results:
         self.learning = widgets.make(w.HTML, layout=_SMALL)
         self.details = widgets.make(w.HBox, [self.trace, self.frames, self.learning], layout={"flex_flow": "row wrap"})
 
-        screen.on_move(self.trials, lambda index: actions.choose(self._listed[index]), "index")
+        screen.on_move(self.trials, lambda index: actions.choose(screen.state.listing.trials[index]), "index")
         screen.on_move(self.metric, lambda metric: screen.change(metric=metric))
         screen.on_move(self.cost, lambda cost: screen.change(cost=cost))
         screen.panels += [
-            Panel(self.frontier, self._overview, self._plot_frontier),
+            Panel(
+                self.frontier,
+                lambda state: (state.listing, state.metric, state.cost, state.target),
+                self._plot_frontier,
+            ),
             Panel(self.trace, lambda state: (state.scored,), self._plot_trace),
             Panel(self.frames, lambda state: (state.scored,), self._plot_frames),
             Panel(self.learning, lambda state: (state.trial,), self._plot_learning),
@@ -144,8 +116,8 @@ class Results:
         if shows != self._shows:
             self._shows = shows
             self._write(state)
-        if self.trials.index != self._index and not state.is_working:  # a choice was cancelled
-            self.trials.index = self._index
+        if not state.is_working:  # a choice may have been cancelled
+            self.trials.index = state.listing.chosen
         self._place_trace(state)
         set_visible(self.notes, bool(self.notes.value))
         for text in (self.summary, self.notes, self.trials):
@@ -161,34 +133,22 @@ class Results:
         self.trace.layout.flex = "none" if is_beside else _HALF["flex"]
 
     def _write(self, state: State) -> None:
-        self._listed = listed(state)
-        self._index = _index_of(state)
-        best = best_for(self._listed, state.target)
+        trials, chosen = state.listing
+        best = best_for(trials, state.target)
         labels = [
             f"{'★ ' * (trial is best)}#{number} · {trial.speedup:.1f}x, {trial.psnr:.1f} dB · {trial.label}"
-            for number, trial in enumerate(self._listed, 1)
+            for number, trial in enumerate(trials, 1)
         ]
-        set_options(self.trials, labels, self._index)
+        set_options(self.trials, labels, chosen)
         trial = state.trial
         if trial is not None:
             target = ("Target", f"{_VERDICTS[verdict(trial, state.target)]}: {describe_target(state.target)}")
             self.summary.value = markup.table([target, *trial.summary()])
             self.notes.value = markup.notes([*trial.notes, *advice(trial, state.trials)])
 
-    def _overview(self, state: State) -> tuple[object, ...]:
-        if not self._listed:
-            return ((),)
-        return self._listed, self._index, state.metric, state.cost, state.target
-
-    def _plot_frontier(
-        self,
-        trials: Sequence[Trial],
-        index: int | None = None,
-        metric: str = "psnr",
-        cost: Literal["speedup", "work"] = "speedup",
-        target: Target | None = None,
-    ) -> None:
-        if target is None:
+    def _plot_frontier(self, listing: Listing, metric: str, cost: Literal["speedup", "work"], target: Target) -> None:
+        trials, index = listing
+        if not trials:
             self.frontier.value = markup.hint("Quality against speed will be plotted here.")
             return
         chosen = None if index is None else trials[index]

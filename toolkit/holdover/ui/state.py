@@ -1,7 +1,7 @@
 """The one state from which the tuner's controls, pictures, figures, budgets and export are all drawn."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -47,6 +47,11 @@ class Shown(NamedTuple):
         return self.trial.samples[self.index]
 
 
+class Listing(NamedTuple):
+    trials: tuple[Trial, ...]
+    chosen: int | None
+
+
 class Conditions(NamedTuple):
     """All that decides which lookups the calls make. The budgets do not."""
 
@@ -78,6 +83,17 @@ def with_cache(config: Config, name: str, **changes: object) -> Config:
 
 def _find(trial: Trial, key: SampleKey | None) -> int | None:
     return next((index for index, sample in enumerate(trial.samples) if key_of(sample) == key), None)
+
+
+def _place_among(trials: Sequence[Trial], shown: Trial) -> int | None:
+    """`tune` returns a copy of the study's trial, or the part of it that its search looked at."""
+    outputs = [result.record.output for result in shown.test_results]
+    for index, trial in enumerate(trials):
+        is_same_setting = trial.candidate == shown.candidate or (trial.outdated and trial.settings == shown.settings)
+        is_same_run = [result.record.output for result in trial.test_results] == outputs
+        if is_same_setting and is_same_run and trial.label.startswith(shown.label):
+            return index
+    return None
 
 
 def worst_of(trial: Trial) -> int:
@@ -177,6 +193,18 @@ class State:
         renamed = {"speedup": "estimated_speedup"}
         figures = {renamed.get(name, name): value for name, value in config.tuned.measured.items()}
         return config.replace(tuned=config.tuned.model_copy(update={"measured": figures}))
+
+    @functools.cached_property
+    def listing(self) -> Listing:
+        """The study's trials, with the one on display in its place."""
+        trials = self.trials
+        if self.trial is None:
+            return Listing(trials, None)
+        place = _place_among(trials, self.trial)
+        if place is None:
+            return Listing((*trials, self.trial), len(trials))
+        shown = trials[place] if trials[place].outdated else self.trial
+        return Listing((*trials[:place], shown, *trials[place + 1 :]), place)
 
     @functools.cached_property
     def scored(self) -> Shown | None:
