@@ -1,5 +1,7 @@
 import contextlib
 import copy
+import importlib.util
+import sys
 import types
 from pathlib import Path
 
@@ -97,6 +99,19 @@ def policies_of_one_test():
 def plain_baseline(monkeypatch):
     """Re-spacing the solver would take half of the time of a tuner's test."""
     monkeypatch.setattr(baseline, "can_respace", lambda *_: False)
+
+
+@pytest.fixture
+def export(tmp_path, monkeypatch):
+    def export(config, name="my_plan"):
+        config.to_diffusers(tmp_path / f"{name}.py")
+        spec = importlib.util.spec_from_file_location(name, tmp_path / f"{name}.py")
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, name, module)
+        spec.loader.exec_module(module)
+        return module
+
+    return export
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import zoo
 from conftest import EAGER, EVERYTHING, cached, count_calls, render, same, study_of, trained_trial
 from holdover.exact import checksums as reading
 from holdover.steps.estimate import Trail
+from test_load import saved
 from test_prefix import check, encoding, prefix, prompts
 
 pytestmark = [
@@ -24,12 +25,13 @@ def on_gpu(name, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["helios", "sana", "flux", "qwen_image"])
+@pytest.mark.parametrize("name", ["helios", "sana", "flux", "qwen_image", "modular_wan"])
 def test_exact_caches_are_bit_identical(name, dtype):
     pipe, call = on_gpu(name, dtype)
-    plain = render(pipe, call, output_type="latent")
+    call["output_type"] = "pt" if name == "modular_wan" else "latent"  # its blocks always decode
+    plain = render(pipe, call)
     with holdover.attach(pipe, EVERYTHING) as cache:
-        assert all(same(render(pipe, call, output_type="latent"), plain) for _ in range(2))
+        assert all(same(render(pipe, call), plain) for _ in range(2))
     assert cache.report().caches["projections"].hits
 
 
@@ -133,7 +135,7 @@ def test_offloaded_weights_are_read_again_only_after_a_write(monkeypatch):
     assert not same(after, before) and same(after, render(pipe, call))
 
 
-@pytest.mark.parametrize("name", ["helios", "sana", "flux", "qwen_image", "wan", "sd"])
+@pytest.mark.parametrize("name", ["helios", "sana", "flux", "qwen_image", "wan", "sd", "modular_flux"])
 def test_a_plan_is_fitted_and_reproduced_in_bfloat16(name):
     pipe, call = on_gpu(name, torch.bfloat16)
     trial = study_of(pipe, call).tune(steps=3)
@@ -181,3 +183,28 @@ def test_the_demo_can_be_offloaded():
     pipe, calls = holdover.load("demo", offload=True, num_inference_steps=4)
     assert pipe.transformer.device.type == "cpu" and pipe._execution_device.type == "cuda"
     assert same(cached(pipe, calls[0], EVERYTHING)[0], render(pipe, calls[0]))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"device_map": "cuda"}, {"device_map": "balanced"}, {"offload": True}], ids=str
+)
+def test_a_loaded_checkpoint_has_its_dtypes_and_is_tuned(options, tmp_path):
+    small = saved("wan", tmp_path)
+    pipe, calls = holdover.load(tmp_path, quiet=True, **options, **small)
+    assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
+    assert pipe._execution_device.type == "cuda"
+    study = holdover.Study(pipe, calls[:2], progress=False)
+    trial = study.tune(steps=3)
+    output, report = cached(pipe, study.test_calls[0], trial.config)
+    assert report.steps_skipped and same((output[0] * 255).round(), trial.samples[0].output)
+
+
+def test_the_tuners_thread_gives_what_its_exports_give(export):
+    pipe, call = on_gpu("wan", torch.bfloat16)
+    tuner = holdover.Tuner(study_of(pipe, call)).wait(120)
+    output, report = cached(pipe, call, tuner.config, seed=1)
+    assert report.steps_skipped and same((output[0] * 255).round(), tuner.trial.samples[0].output)
+    exported = export(tuner.config)
+    tuner.close()
+    with exported.apply(pipe):
+        assert same(render(pipe, call, seed=1), output)

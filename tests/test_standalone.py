@@ -1,7 +1,6 @@
 """`Config.to_diffusers`: the same pictures and guards from one file, without Holdover."""
 
 import ast
-import importlib.util
 import inspect
 import subprocess
 import sys
@@ -39,19 +38,6 @@ def test_the_file_gives_what_attach_gives_and_can_be_undone(outputs, name):
     assert same(alone["eager"], tuned) and same(alone["other"], other)
     assert np.allclose(alone["compiled"], tuned, atol=1e-4)
     assert same(alone["after"], alone["before"]) and not same(alone["before"], tuned)
-
-
-@pytest.fixture
-def export(tmp_path, monkeypatch):
-    def export(config, name="my_plan"):
-        config.to_diffusers(tmp_path / f"{name}.py")
-        spec = importlib.util.spec_from_file_location(name, tmp_path / f"{name}.py")
-        module = importlib.util.module_from_spec(spec)
-        monkeypatch.setitem(sys.modules, name, module)
-        spec.loader.exec_module(module)
-        return module
-
-    return export
 
 
 @pytest.mark.parametrize("policy", [lambda study: study.fit(3), lambda study: FixedMask.even(3, 8)])
