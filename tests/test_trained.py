@@ -16,7 +16,6 @@ from holdover.steps.offsets import Trained
 from holdover.study.look import model_key
 from test_attach import OFFLOADS
 from test_contract import state
-from test_standalone import export  # noqa: F401
 
 
 def untrained(config):
@@ -151,7 +150,7 @@ def test_an_untimed_trial_shares_no_step_with_the_untrained_plan(wan, configs):
     assert untimed == [study_of(*wan).evaluate(plan).psnr for plan in plans] and untimed[0] != untimed[1]
 
 
-def test_the_exported_file_has_the_offsets(sd, configs, export):  # noqa: F811
+def test_the_exported_file_has_the_offsets(sd, configs, export):
     pipe, call = sd
     with export(configs["sd"]).apply(pipe) as applied:
         output = render(pipe, call)
