@@ -449,3 +449,19 @@ def test_every_policy_and_control_says_what_it_does(opened, cell):
     views = [tuner, *(each.view for each in tuner.controls.values())]
     assert [each for view in views for each in controls(view) if not each.tooltip] == []
     assert all(each.about for each in tuner.controls.values())
+
+
+@pytest.mark.parametrize("from_browser", [True, False])
+def test_a_move_made_while_the_screen_is_drawn_is_kept(opened, from_browser):
+    tuner = opened()
+    screen, dropdown = tuner.actions.screen, tuner.policy
+    index = dropdown.options.index("FixedMask")
+    move = (dropdown.set_state, {"index": index}) if from_browser else (setattr, dropdown, "index", index)
+    person = threading.Thread(target=move[0], args=move[1:])
+    with screen.lock:
+        person.start()
+        person.join(0.2)
+        assert not from_browser or dropdown.value == "FittedPlan"
+        screen.update()
+    person.join()
+    assert tuner.wait(120).trial.kind == dropdown.value == "FixedMask"

@@ -113,6 +113,8 @@ class Screen:
         def moved(change: Any) -> None:
             if not self.quiet.on:
                 with self._event():
+                    with self.quiet:
+                        setattr(widget, trait, change.new)  # a drawing may have undone it before the lock was free
                     handler(change.new)
 
         widget.observe(moved, trait)

@@ -1,7 +1,8 @@
 """Making widgets so that they can all be closed, and changing them without seeming to be the person."""
 
+import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any, TypeVar
 
@@ -15,6 +16,12 @@ Css = Mapping[str, str]
 class TunerClosed(RuntimeError):
     def __init__(self, message: str = "This tuner is closed. Open another with holdover.Tuner(study).") -> None:
         super().__init__(message)
+
+
+def _with_lock(lock: threading.RLock, receive: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
+    """Take in a change from the browser in one piece. A drawing in the middle of it would leave the two at odds."""
+    with lock:
+        receive(state)
 
 
 class WidgetGroup:
@@ -43,7 +50,9 @@ class WidgetGroup:
             options["layout"] = self.layout(**layout or {})
             if hasattr(kind, "style"):
                 options["style"] = self._keep(kind.style.klass(**style or {}))
-            return self._keep(kind(*args, **options))
+            widget = self._keep(kind(*args, **options))
+            widget.set_state = functools.partial(_with_lock, self.lock, widget.set_state)
+            return widget
 
     def layout(self, **css: str) -> w.Layout:
         return self._keep(w.Layout(**css))
