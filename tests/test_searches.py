@@ -89,7 +89,7 @@ def test_the_search_for_a_spacing_finds_the_top_of_one_hill(seed):
     assert len(asked) == len(set(asked)) <= 12
 
 
-@pytest.mark.parametrize("name", ["sd", "sdxl", "flux", "sd3", "qwen_image"])
+@pytest.mark.parametrize("name", ["sd", "sdxl", "flux", "flux_fill", "sd3", "qwen_image"])
 def test_a_first_order_solver_at_every_step_is_the_uncached_run(name):
     pipe, call = zoo.build(name)
     study = study_of(pipe, call)
@@ -103,6 +103,17 @@ def test_every_pipeline_has_a_baseline_that_costs_what_it_says(name):
     trial = study.fewer_steps(4, timed=False)
     plain = study.fewer_steps(4, respace=False, timed=False)
     assert trial.steps == plain.steps == 4 and trial.kind == plain.kind and not trial.notes
+
+
+def test_a_pipeline_that_needs_its_own_scheduler_keeps_it():
+    pipe, call = zoo.build("flux")
+
+    def read_shift(pipe, *_):
+        assert pipe.scheduler.config.max_shift
+        return {}
+
+    study = study_of(pipe, {**call, "callback_on_step_end": read_shift})
+    assert study.fewer_steps(4, timed=False).psnr == study.fewer_steps(4, respace=False, timed=False).psnr
 
 
 def test_a_respaced_baseline_is_kept_in_the_folder(sd, tmp_path):

@@ -23,4 +23,8 @@ def best_baseline(ledger: Ledger, scheduler: Scheduler, steps: int) -> Candidate
         """The best spacing changes slowly with the steps, so neighbouring counts share one search."""
         return psnr(Candidate(fewer_steps=2 ** max(2, round(math.log2(steps))), spacing=spacing))
 
-    return max([plain, Candidate(fewer_steps=steps, spacing=best_spacing(at_nearest_power))], key=psnr)
+    try:
+        spacing = best_spacing(at_nearest_power)
+    except AttributeError:  # the pipeline asks its scheduler for something that only its own kind has
+        return plain
+    return max([plain, Candidate(fewer_steps=steps, spacing=spacing)], key=psnr)

@@ -37,6 +37,10 @@ class _OnGivenLevels:
     ) -> object:
         return super().step(model_output, timestep, sample, return_dict=return_dict)  # type: ignore[misc]
 
+    def scale_noise(self, sample: Tensor, timestep: Tensor, noise: Tensor) -> Tensor:
+        """What flow pipelines that start from a picture call `add_noise`."""
+        return self.add_noise(sample, noise, timestep)  # type: ignore[attr-defined]
+
 
 class _UniPC(_OnGivenLevels, UniPCMultistepScheduler): ...
 
