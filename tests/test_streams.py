@@ -66,3 +66,13 @@ def test_a_spectrogram_ignores_phase_and_not_pitch():
     )
     same, shifted, higher = spectrograms(tones[:, None], 3).astype(float)
     assert same.max() >= 254 and np.square(same - shifted).mean() < np.square(same - higher).mean() / 10
+
+
+def test_the_audio_schedulers_settings_change_a_pipeline_and_its_last_run_does_not():
+    pipe, call = zoo.build("ltx2")
+    study = study_of(pipe, call)
+    trial = study.evaluate(EAGER, timed=False)
+    holdover.run(pipe, call, num_inference_steps=5)
+    assert study.stands_by(trial)
+    pipe.audio_scheduler.set_shift(7)
+    assert not study.stands_by(trial)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
+from diffusers import SchedulerMixin
 from torch import Tensor, nn
 
 from holdover.exact.checksums import checksums
@@ -78,8 +79,10 @@ class Glance(State):
 
     def add_attributes(self, holder: object, attributes: Mapping[str, object]) -> None:
         items = [(name, value) for name, value in list(attributes.items()) if value is not None]
-        if holder is self._scheduler:
+        if holder is self._scheduler or isinstance(holder, SchedulerMixin):
             items = [(name, value) for name, value in items if callable(value) or name in _NOISE_TABLES]
+            if holder is not self._scheduler:  # such as the one for audio, which `switches` leaves out
+                items.append(("settings", describe_scheduler(holder)))
         elif any(holder is each for each in self._stateful):
             items = [(name, value) for name, value in items if str(name)[:1] != "_" or value is True]
             items = [(name, value) for name, value in items if name not in _RUN_STATE]
