@@ -51,11 +51,11 @@ def spare_looks() -> Iterator[Look]:
 
 def _looks(kinds: Sequence[str]) -> dict[str, Look]:
     """A kind keeps its look as others come and go, unless two of the user's ask for the same."""
-    spare = list(itertools.islice(spare_looks(), len(_SPARE_COLOURS)))
+    spare = spare_looks()
     looks = LOOKS | dict(zip(_USUAL_KINDS, spare, strict=False))
-    free = spare[len(_USUAL_KINDS) :]
+    free: list[Look] = []
     for kind in sorted(set(kinds) - looks.keys(), key=lambda kind: (kind.endswith(_OLDER), kind)):
-        free = free or spare.copy()
+        free = free or list(itertools.islice(spare, len(_SPARE_COLOURS) - len(_USUAL_KINDS)))
         looks[kind] = free.pop(zlib.crc32(kind.encode()) % len(free))
     return {kind: looks[kind] for kind in kinds}
 
