@@ -62,7 +62,7 @@ def test_the_same_decisions_and_output_as_diffusers(name, policy, config):
     assert np.abs(ours - theirs).max() < min(1e-5, np.abs(ours - render(pipe, call)).max() / 10)
 
 
-class Alternate(BlockPolicy):
+class EveryOther(BlockPolicy):
     first: int = 1
     last: int | None = None
 
@@ -73,7 +73,7 @@ class Alternate(BlockPolicy):
         return run.step % 2 == 0
 
 
-del holdover.StepPolicy.kinds["Alternate"]
+del holdover.StepPolicy.kinds["EveryOther"]
 
 
 def by_hand(blocks):
@@ -100,7 +100,7 @@ def test_any_span_is_reused_in_each_branch_and_chunk(name, seed):
     first, last = sorted(random.Random(seed).sample(range(5), 2))
     pipe, call = deeper(name, num_layers=4)
     ran = [count_calls(block.ffn) for block in pipe.transformer.blocks]
-    output, report = cached(pipe, call, Alternate(first=first, last=last))
+    output, report = cached(pipe, call, EveryOther(first=first, last=last))
     calls = 16 * len(report.masks)
     assert set(report.masks) == {"RSRSRSRS"}
     assert list(map(len, ran)) == [calls // 2 if first <= at < last else calls for at in range(4)]
@@ -127,7 +127,7 @@ def test_streams_that_are_joined_or_dropped_on_the_way(name):
 
     pipe.transformer.register_forward_pre_hook(repeat_input, with_kwargs=True)
     call = {key: value for key, value in call.items() if not key.startswith("skip_")}
-    output, report = cached(pipe, call, Alternate())
+    output, report = cached(pipe, call, EveryOther())
     assert report.steps_skipped == 4 and np.abs(output - render(pipe, call)).max() < 1e-5
 
 
@@ -227,9 +227,9 @@ def test_a_step_policy_calibrates_on_the_fit_calls_alone(wan):
 def test_work_is_what_ran():
     pipe, call = deeper("wan", num_layers=4)
     study = study_of(pipe, call)
-    two, four = (study.evaluate(Alternate(first=first), timed=False).work for first in (2, 0))
+    two, four = (study.evaluate(EveryOther(first=first), timed=False).work for first in (2, 0))
     assert 8 - four == pytest.approx(2 * (8 - two)) and 4 < four < 4.5
-    assert study.evaluate(EVERYTHING.replace(steps=Alternate(first=0))).work == pytest.approx(four)
+    assert study.evaluate(EVERYTHING.replace(steps=EveryOther(first=0))).work == pytest.approx(four)
     assert study.evaluate(TaylorSeer(interval=4, warmup=1)).work == 3
     assert study.evaluate(holdover.Config()).work == 8
     assert study.tune(steps=3).work == 3 == study.fewer_steps(3, respace=False).work
@@ -299,7 +299,7 @@ def test_offloaded_blocks(wan, offload):
     ],
 )
 def test_bad_spans_are_named(sd, spans, message):
-    class Bad(Alternate):
+    class Bad(EveryOther):
         def spans(self, blocks):
             return spans(blocks)
 
