@@ -39,8 +39,8 @@ def lab_options(given: list[str]) -> list[str]:
 
 
 def main() -> int:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("Holdover needs Python 3.11 or later.")
+    if sys.version_info < (3, 15):
+        sys.exit("Holdover needs Python 3.15 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         sys.exit(__doc__)
     extra, command = COMMANDS[sys.argv[1]]

@@ -4,7 +4,6 @@ import logging
 import math
 import random
 import time
-import warnings
 import weakref
 
 import diffusers as d
@@ -332,16 +331,15 @@ def holding(value):
     return lambda pipe: pipe.unet.register_forward_pre_hook(lambda *_: (value, None)[1])
 
 
-def script_a_layer(pipe):
-    with warnings.catch_warnings(action="ignore"):
-        pipe.vae.post_quant_conv = torch.jit.script(pipe.vae.post_quant_conv)
+def trace_a_layer(pipe):
+    pipe.vae.post_quant_conv = torch.fx.symbolic_trace(pipe.vae.post_quant_conv)
 
 
 INSTRUMENTS = {
     "a counter": lambda pipe: pipe.unet.set_attn_processor(Counting()),
     "a clock": lambda pipe: pipe.unet.register_forward_pre_hook(lambda unet, _: setattr(unet, "began", time.time())),
     "a module as a hook": lambda pipe: pipe.unet.register_forward_hook(Watching()),
-    "a scripted layer": script_a_layer,
+    "a traced layer": trace_a_layer,
     "a dead proxy": holding(weakref.proxy(Watching())),
     "a logger": holding(logging.getLogger("mine")),
 }

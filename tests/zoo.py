@@ -405,6 +405,9 @@ def qwen_image_edit():
     stats = {"latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
     # The pipeline enlarges its image to a megapixel, so this shrinks it 64 times.
     vae = d.AutoencoderKLQwenImage(2, 4, [1] * 7, 0, temperal_downsample=[False] * 6, **stats)
+    for weight in vae.decoder.parameters():
+        if weight.ndim > 3 and weight.shape[1:].numel() > 1:
+            torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")  # or the latent fades out on its way up
     pipe = d.QwenImageEditPipeline(**parts.components | {"vae": vae}, processor=EditProcessor())
     return pipe, {**call, "image": picture(), "height": 128, "width": 128}
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 def orthogonalise(update: Tensor) -> Tensor:
     """Muon's Newton-Schulz iteration, in float32: `torch.optim.Muon` uses bfloat16, which most CPUs emulate slowly."""
     tall = update.shape[0] > update.shape[1]
-    x = F.normalize(update.T if tall else update, dim=(0, 1))  # type: ignore[arg-type]
+    x = F.normalize(update.T if tall else update, dim=(0, 1))
     for _ in range(5):
         gram = x @ x.T
         x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x

@@ -1,5 +1,14 @@
 """The `holdover` command."""
 
+# These import diffusers' models, which --help should not wait for.
+__lazy_modules__ = [
+    "holdover.jobs",
+    "holdover.models.prompts",
+    "holdover.study.progress",
+    "holdover.study.targets",
+    "holdover.study.train.verdict",
+]
+
 import argparse
 import json
 import os
@@ -8,7 +17,6 @@ import warnings
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -20,13 +28,15 @@ from holdover.blocks.teacache import TeaCache
 from holdover.config import Config
 from holdover.exact.keys import digest
 from holdover.files import write_text
+from holdover.jobs import FILE, Job
+from holdover.models.prompts import read_prompts
 from holdover.pipeline.ranks import is_distributed, is_under_torchrun
 from holdover.steps.plan import FittedPlan
 from holdover.steps.policy import StepPolicy
 from holdover.steps.velocity import VelocitySkip
-
-if TYPE_CHECKING:
-    from holdover.jobs import Job
+from holdover.study.progress import TargetMissed
+from holdover.study.targets import check_seeds, checked_target
+from holdover.study.train.verdict import check_training
 
 POLICIES: dict[str, type[StepPolicy]] = {
     "plan": FittedPlan,
@@ -95,10 +105,7 @@ def _digest(path: Path) -> str | None:
     return digest(path.read_bytes()).hex() if path.exists() else None
 
 
-def _describe_job(args: argparse.Namespace) -> "Job":
-    from holdover.jobs import Job  # it imports diffusers' models, which --help should not wait for
-    from holdover.models.prompts import read_prompts
-
+def _describe_job(args: argparse.Namespace) -> Job:
     for secret in {"token", "proxies"} & dict(args.set).keys():
         raise ValueError(f"--set {secret} would be saved in the study's folder. Put it in the environment instead.")
     local = Path(args.model).expanduser()
@@ -113,10 +120,8 @@ def _describe_job(args: argparse.Namespace) -> "Job":
     )
 
 
-def _claim(job: "Job", out: Path, folder: Path, force: bool) -> "Job":
+def _claim(job: Job, out: Path, folder: Path, force: bool) -> Job:
     """The job as its folder is to describe it. Raises if running it would replace what another job made."""
-    from holdover.jobs import FILE, Job
-
     if out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out {out} must be a file in a folder that exists.")
     if out.suffix == ".py":
@@ -136,10 +141,6 @@ def _claim(job: "Job", out: Path, folder: Path, force: bool) -> "Job":
 
 
 def _tune(args: argparse.Namespace) -> int:
-    from holdover.study.progress import TargetMissed
-    from holdover.study.targets import check_seeds, checked_target
-    from holdover.study.train.verdict import check_training
-
     target = {name: getattr(args, name) for name in ("psnr", "floor", "share", "steps")}
     checked_target(**target)
     max_seeds = check_seeds(args.max_seeds)

@@ -3,11 +3,10 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-T = TypeVar("T")
 CPU = torch.device("cpu")
 
 
@@ -55,7 +54,7 @@ def synchronize(device: torch.device | None) -> None:
         torch.accelerator.synchronize(device)
 
 
-def timed(work: Callable[[], T], device: torch.device | None) -> tuple[T, float]:
+def timed[T](work: Callable[[], T], device: torch.device | None) -> tuple[T, float]:
     """Run `work` and time it, waiting for `device` on both sides if one is given."""
     synchronize(device)
     start = time.perf_counter()

@@ -88,7 +88,7 @@ def mark_copy_on_write(tensor: Tensor) -> None:
 
 
 def is_copy_on_write(tensor: Tensor) -> bool:
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return torch._C._is_cow_tensor(tensor)
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -16,6 +16,7 @@ from holdover.pipeline.reach import instructions, is_pythons
 
 _MOST_ITEMS = 10_000  # of a container or array that are read
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+_ANNOTATIONS = "__annotate_func__"  # Python's own, which holds the whole class with all that pydantic has put there
 
 
 @functools.lru_cache(1024)
@@ -90,7 +91,8 @@ class Source:
             return
         self._add("", kind.__bases__)
         for name, member in list(vars(kind).items()):
-            if isinstance(member, types.FunctionType) or not is_pythons(name):
+            is_method = isinstance(member, types.FunctionType) and name != _ANNOTATIONS
+            if is_method or not is_pythons(name):
                 self._add(name, member)
 
     def _add_function(self, function: object) -> None:

@@ -1,7 +1,6 @@
 """Letting a policy fit some of its own fields to the calls to fit on."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,8 +14,6 @@ from holdover.study.ranks import Dealer, Reach
 from holdover.study.records import Measurements
 from holdover.study.references import Reference
 from holdover.study.runner import Runner, Share
-
-Policy = TypeVar("Policy", bound=StepPolicy)
 
 
 def can_calibrate(policy: object) -> bool:
@@ -50,7 +47,7 @@ class Calibrator:
         self._runner.execute(reference.call, engine, share=Share.IF_EXACT, start=start, ask=ask, observe=observe)
         return Measurements(rows=[row for row in rows if np.isfinite(row).all()])
 
-    def calibrated(self, policy: Policy, references: Sequence[Reference]) -> Policy:
+    def calibrated[Policy: StepPolicy](self, policy: Policy, references: Sequence[Reference]) -> Policy:
         """What a built-in policy measures does not depend on its fields, and is kept."""
         name = type(policy).__name__
         by_call = {reference.call: reference for reference in references}

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from holdover.study.evidence import Evidence
 from holdover.study.targets import Quality
 
-Setting = TypeVar("Setting", bound=Hashable)
-Gap = Callable[[Setting], float]  # about how many dB a setting has to spare. Below zero it falls short
-Walk = Callable[[Gap[Setting]], None]  # tries settings until it has met the cheapest that does not fall short
+type Gap[Setting] = Callable[[Setting], float]  # about how many dB a setting has to spare. Below zero it falls short
+# It tries settings until it has met the cheapest that does not fall short.
+type Walk[Setting] = Callable[[Gap[Setting]], None]
 _FEWEST_CALLS = 4  # with fewer, the spread of the scores is anyone's guess
 _HAIR = 0.01  # dB
 
@@ -32,7 +32,7 @@ def rounds(calls: int, most: int) -> list[int]:
     return totals
 
 
-class Confirmation(Generic[Setting]):
+class Confirmation[Setting: Hashable]:
     """Each round looks for the cheapest setting that all the seeds allowed would confirm, if they scored like those
     so far. Another round follows only while that setting is in doubt.
 

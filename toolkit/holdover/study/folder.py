@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
@@ -18,7 +18,6 @@ VERSION = 2
 _SUFFIX = ".study.safetensors"
 _LABEL = "holdover.study"
 _CHECKSUM = "holdover.checksum"
-R = TypeVar("R", bound=BaseModel)
 
 
 class _Item(NamedTuple):
@@ -99,7 +98,7 @@ class Folder:
     def __contains__(self, name: str) -> bool:
         return self._item(name) is not None
 
-    def record(self, name: str, kind: type[R]) -> R | None:
+    def record[R: BaseModel](self, name: str, kind: type[R]) -> R | None:
         item = self._item(name)
         if item is None:
             return None

@@ -1,12 +1,9 @@
 """The Pareto front of cost and quality."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def pareto_front(items: Iterable[T], cost: Callable[[T], float], quality: Callable[[T], float]) -> list[T]:
+def pareto_front[T](items: Iterable[T], cost: Callable[[T], float], quality: Callable[[T], float]) -> list[T]:
     """The items that are better than everything as cheap, cheapest first."""
     front: list[T] = []
     for item in sorted(items, key=lambda item: (cost(item), -quality(item))):

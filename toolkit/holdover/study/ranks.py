@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,6 @@ from holdover.study import progress
 from holdover.study.calls import Call
 from holdover.study.progress import OutOfTime
 
-T = TypeVar("T")
-R = TypeVar("R", bound=BaseModel)
 Reach = Callable[[float], None]  # takes the share of a call that is done
 
 
@@ -33,7 +31,9 @@ class Ranks:
             self.rank = dist.get_rank()
             self.size = dist.get_world_size()
             # A rank may wait out another's long references. One that dies closes its socket, which ends the wait.
-            self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=24))
+            group = dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=24))
+            assert isinstance(group, dist.ProcessGroup)  # every rank is a member
+            self._group = group
 
     def _exchange(self, value: dict[str, object]) -> list[dict[str, Any]]:
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
@@ -53,14 +53,14 @@ class Ranks:
             dist.all_reduce(values, group=self._group)
         return values
 
-    def merge(self, kind: type[R], work: Callable[[], dict[str, R]]) -> dict[str, R]:
+    def merge[R: BaseModel](self, kind: type[R], work: Callable[[], dict[str, R]]) -> dict[str, R]:
         """The records that all ranks' `work` gave, by name."""
         if self._group is None:
             return work()
         shares = self.gather(lambda: {name: record.model_dump() for name, record in work().items()})
         return {name: kind.model_validate(record) for share in shares for name, record in share.items()}
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
+    def gather[T](self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`, which must be plain values. If it fails on one, it fails on all."""
         if self._group is None:
             return [work()]
@@ -93,7 +93,7 @@ class Dealer:
         owner = self._owners.setdefault(call.key, len(self._owners) % self.ranks.size)
         return owner == self.ranks.rank
 
-    def each(
+    def each[R: BaseModel](
         self,
         calls: Sequence[Call],
         label: str,

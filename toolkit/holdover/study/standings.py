@@ -1,7 +1,7 @@
 """Reading a side-by-side comparison: each method's cost at equal quality."""
 
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict, TypeVar
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -20,14 +20,11 @@ class Point(TypedDict):
     speedup: NotRequired[float]  # absent if the setting was not timed
 
 
-P = TypeVar("P", bound=Point)
-
-
 def mean_psnr(point: Point) -> float:
     return float(np.mean(point["psnr"]))
 
 
-def best_points(points: Sequence[P], cost: str = "steps") -> list[P]:
+def best_points[P: Point](points: Sequence[P], cost: str = "steps") -> list[P]:
     """The points that nothing cheaper beats, cheapest first. `cost` is "steps" or "speedup"."""
     if cost == "steps":
         return pareto_front(points, cost=lambda point: point["steps"], quality=mean_psnr)

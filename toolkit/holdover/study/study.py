@@ -11,7 +11,7 @@ from holdover.steps.policy import StepPolicy
 from holdover.study import progress, targets
 from holdover.study.base import StudyBase
 from holdover.study.baseline import best_baseline
-from holdover.study.calibration import Policy, awaits_calibration, can_calibrate
+from holdover.study.calibration import awaits_calibration, can_calibrate
 from holdover.study.changes import ChangeMap, SkipCosts, skip_costs
 from holdover.study.fit.fitter import check_followed, check_plannable
 from holdover.study.fit.groups import Counts
@@ -49,7 +49,7 @@ class Study(StudyBase):
     most seeds that a search may add to the test calls: by default 8 for a mean, and 64 for a floor.
     """
 
-    def calibrate(self, policy: Policy) -> Policy:
+    def calibrate[Policy: StepPolicy](self, policy: Policy) -> Policy:
         """The policy, with the fields that it fits to the calls to fit on."""
         if not can_calibrate(policy):
             raise TypeError(f"Expected a policy that defines measure and calibrate, got {policy!r:.80}.")

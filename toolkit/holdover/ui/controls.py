@@ -2,21 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import ipywidgets as w
 
-from holdover.steps.policy import StepPolicy
 from holdover.ui.recipes import Foreign, PlanCounts, Recipe
 from holdover.ui.screen import Screen
-from holdover.ui.widgets import AnyWidget, WidgetGroup
+from holdover.ui.widgets import WidgetGroup
 
 ROW_STYLE = {"description_width": "88px"}
 ROW_LAYOUT = {"width": "auto"}
 GROWING = {"flex": "1", "width": "auto", "min_width": "0"}
-
-Setting = TypeVar("Setting", bound=Recipe | Foreign)
-Policy = TypeVar("Policy", bound=StepPolicy)
 
 
 class Wiring(NamedTuple):
@@ -25,7 +21,7 @@ class Wiring(NamedTuple):
     train: Callable[[PlanCounts, float], None]
 
 
-class Controls(ABC, Generic[Setting]):
+class Controls[Setting: Recipe | Foreign](ABC):
     """The widgets that set one kind of policy."""
 
     about: str  # what the policy does, for a newcomer
@@ -92,7 +88,7 @@ class NoControls(Controls[Recipe | Foreign]):
     def restore(self, setting: Recipe | Foreign) -> None: ...
 
 
-def labelled(widgets: WidgetGroup, kind: type[AnyWidget], description: str, tooltip: str, **options: Any) -> AnyWidget:
+def labelled[W: w.DOMWidget](widgets: WidgetGroup, kind: type[W], description: str, tooltip: str, **options: Any) -> W:
     """A control on a row of its own, with its label in line with the others."""
     options.setdefault("layout", ROW_LAYOUT)
     if hasattr(kind, "continuous_update"):

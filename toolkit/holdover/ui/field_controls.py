@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from holdover.steps.policy import StepPolicy
 from holdover.study.fields import bounds_of, searchable
-from holdover.ui.controls import Controls, Policy, Wiring, is_slider, labelled, set_exactly
+from holdover.ui.controls import Controls, Wiring, is_slider, labelled, set_exactly
 from holdover.ui.recipes import Foreign, Recipe
 from holdover.ui.widgets import WidgetGroup
 
@@ -71,7 +71,7 @@ def _field_control(widgets: WidgetGroup, name: str, field: FieldInfo, value: Any
     return None
 
 
-def _validated(policy: Policy, **changes: object) -> Policy:
+def _validated[Policy: StepPolicy](policy: Policy, **changes: object) -> Policy:
     """A copy with every value checked, which pydantic does not do for defaults."""
     return type(policy)(**dict(policy) | changes)
 
@@ -82,7 +82,7 @@ def _about(kind: type[StepPolicy]) -> str:
     return " ".join(paragraph.split()) or "Your own policy. Give its class a docstring to describe it here."
 
 
-class FieldControls(Controls[Policy]):
+class FieldControls[Policy: StepPolicy](Controls[Policy]):
     """A control for each number, switch, choice and text field of a policy. Other fields keep their values."""
 
     def __init__(self, wiring: Wiring, policy: Policy, steps: int) -> None:

@@ -4,12 +4,10 @@ import functools
 import threading
 from collections.abc import Callable, Mapping
 from html import escape
-from typing import Any, TypeVar
+from typing import Any
 
 import ipywidgets as w
 
-AnyWidget = TypeVar("AnyWidget", bound=w.DOMWidget)
-Member = TypeVar("Member", bound="w.Widget | WidgetGroup")
 Css = Mapping[str, str]
 
 
@@ -37,9 +35,9 @@ class WidgetGroup:
         self._members: list[w.Widget | WidgetGroup] = []
         self._closed = False
 
-    def make(
-        self, kind: type[AnyWidget], *args: Any, layout: Css | None = None, style: Css | None = None, **options: Any
-    ) -> AnyWidget:
+    def make[W: w.DOMWidget](
+        self, kind: type[W], *args: Any, layout: Css | None = None, style: Css | None = None, **options: Any
+    ) -> W:
         with self.lock:
             options.setdefault("tooltip", "")  # or else the browser shows "null"
             if issubclass(kind, w.ValueWidget) and options.get("description"):
@@ -77,7 +75,7 @@ class WidgetGroup:
             if self._parent is not None and self in self._parent._members:
                 self._parent._members.remove(self)
 
-    def _keep(self, member: Member) -> Member:
+    def _keep[Member: "w.Widget | WidgetGroup"](self, member: Member) -> Member:
         with self.lock:
             if self._closed:  # a job outlived the tuner
                 member.close()

@@ -166,7 +166,13 @@ class Worker(Gauge):
             self.wait(60)
 
     def _work(self, boundary: Boundary) -> None:
-        progress.monitor.set(self)
+        token = progress.monitor.set(self)
+        try:
+            self._run_jobs(boundary)
+        finally:
+            progress.monitor.reset(token)  # a finished thread keeps its context
+
+    def _run_jobs(self, boundary: Boundary) -> None:
         while True:
             with self._changed:
                 self._run(self._between_jobs, DRAWING)
