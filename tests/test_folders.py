@@ -44,7 +44,7 @@ DAMAGE = {
 @pytest.mark.parametrize("reopen", [False, True])
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("kind", ["reference", "output", "result", "plan", "look"])
-def test_damaged_files_are_computed_again(sd, tmp_path, kind, damage, reopen):
+def test_damaged_files_are_computed_again(sd, tmp_path, plain_baseline, kind, damage, reopen):
     study = study_of(*sd, folder=tmp_path, memory_limit=0)
     first = study.tune(steps=3)
     expected = (first.scores(), first.samples[0].output, first.samples[0].reference)

@@ -119,6 +119,22 @@ def test_files_are_not_used_for_a_model_that_their_keys_cannot_tell_apart(v1):
     assert len(make.study(*make.pipeline(), v1 / "study").prepare().trials) == 3
 
 
+def test_files_from_an_older_torch_open_give_right_results_and_are_kept(tmp_path):
+    kept = shutil.copytree(SAVED / "v1", tmp_path / "v1")
+    before = set(kept.rglob("*.safetensors"))
+    pipe, call = make.pipeline()
+    output, report = cached(pipe, call, holdover.Config.load(kept / "plan.json"))
+    assert report.steps_skipped == 5 and not report.notes
+    assert np.allclose(output, load_file(kept / "outputs.safetensors")["planned"].numpy(), atol=1e-3)
+    with holdover.attach(pipe, EVERYTHING) as cache:
+        cache.load_projections(kept / "table.safetensors")
+        output = render(pipe, call)
+    assert same(output, render(pipe, call))
+    with pytest.warns(UserWarning, match="computed afresh"):
+        assert make.study(pipe, call, kept / "study").evaluate(holdover.Config()).psnr == 100
+    assert before <= set(kept.rglob("*.safetensors"))
+
+
 def test_a_projection_table_hits(v1):
     pipe, call = make.pipeline()
     with holdover.attach(pipe, EVERYTHING) as cache:

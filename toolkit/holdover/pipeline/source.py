@@ -19,7 +19,7 @@ _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _ANNOTATIONS = "__annotate_func__"  # Python's own, which holds the whole class with all that pydantic has put there
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(2**15)  # a policy that calls a large package reaches thousands of functions
 def _operands(body: types.CodeType, *operations: str) -> frozenset[str]:
     own = {each.argval for each in dis.get_instructions(body) if each.opname in operations}
     inner = [_operands(each, *operations) for each in body.co_consts if isinstance(each, types.CodeType)]

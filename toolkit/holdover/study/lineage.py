@@ -21,7 +21,9 @@ from holdover.study.ranks import Dealer
 from holdover.study.references import Reference, References
 from holdover.study.runner import Runner
 
-CHANGED = "The model, its options, its scheduler or the device changed, so references are computed afresh."
+CHANGED = (
+    "The model, its options, its scheduler, the device or torch's version changed, so references are computed afresh."
+)
 
 
 class PipelineChanged(RuntimeError):
