@@ -12,6 +12,7 @@ from holdover import VelocitySkip
 from holdover.study.fit.jumps import Fit, Score
 from holdover.study.records import Spacing
 from holdover.study.respacing import best_spacing, respaced
+from holdover.study.thresholds import threshold_range
 
 
 def test_on_trained_weights_a_measured_path_beats_the_first_one(small_sd, monkeypatch):
@@ -103,6 +104,11 @@ def test_every_pipeline_has_a_baseline_that_costs_what_it_says(name):
     trial = study.fewer_steps(4, timed=False)
     plain = study.fewer_steps(4, respace=False, timed=False)
     assert trial.steps == plain.steps == 4 and trial.kind == plain.kind and not trial.notes
+
+
+def test_the_range_of_thresholds_does_not_depend_on_rounding():
+    ranges = {threshold_range([1 - ulps * 2**-24, 0.91]) for ulps in range(-2, 12)}
+    assert ranges == {(-7.1, 0.0)}
 
 
 def test_a_pipeline_that_needs_its_own_scheduler_keeps_it():

@@ -13,6 +13,7 @@ from holdover.study.setting_search import A_DOUBLING, SettingSearch, Spare
 from holdover.study.trial import Trial
 
 _MARGINS = (0, 4, 8)  # dB above a target
+_ROUNDING = 1e-6  # smaller gaps differ between machines, so they all count as one value
 _OPTIONS: dict[str, list[object]] = {"extrapolate": [True], "compute_last": [1, 2, 4]}
 
 
@@ -21,7 +22,8 @@ def threshold_range(cosines: Sequence[float]) -> tuple[float, float]:
 
     After a skip the compared velocities are further apart, so the range reaches well past the largest gap seen.
     """
-    gaps = np.log10(np.clip(1 - np.asarray(cosines or [0.99]), 1e-7, 2))
+    gaps = 1 - np.asarray(cosines or [0.99])
+    gaps = np.log10(np.where(gaps < _ROUNDING, _ROUNDING / 10, gaps))
     lowest = math.floor(gaps.min() * 10 - 1) / 10
     highest = math.ceil(max(gaps.max() + 1, -1) * 10) / 10
     return lowest, min(0.0, highest)
