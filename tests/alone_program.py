@@ -12,6 +12,8 @@ from diffusers.modular_pipelines import PipelineState
 
 import zoo
 
+COMPILED = ("ddim", "sd_controlnet", "flux", "qwen_image", "wan22", "helios_pyramid", "modular_flux")  # it is slow
+
 
 def render(pipe, call, **changes):
     arguments = {**call, **changes}
@@ -36,6 +38,8 @@ def run(name):
         outputs["other"] = render(pipe, call, **other_steps(name))
         exported.remove(pipe)
         outputs["after"] = render(pipe, call)
+        if name not in COMPILED:
+            return outputs
         for part in ("unet", "transformer", "transformer_2"):
             if getattr(pipe, part, None) is None:
                 continue

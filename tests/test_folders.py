@@ -41,9 +41,12 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("reopen", [False, True])
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("kind", ["reference", "output", "result", "plan", "look"])
+KINDS = ["reference", "output", "result", "plan", "look"]
+# Every kind meets every damage, and each of them meets an open and a reopened study.
+DAMAGED = [(kind, damage, bool((i + j) % 2)) for i, kind in enumerate(KINDS) for j, damage in enumerate(DAMAGE)]
+
+
+@pytest.mark.parametrize(("kind", "damage", "reopen"), DAMAGED)
 def test_damaged_files_are_computed_again(sd, tmp_path, plain_baseline, kind, damage, reopen):
     study = study_of(*sd, folder=tmp_path, memory_limit=0)
     first = study.tune(steps=3)

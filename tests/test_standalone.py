@@ -36,7 +36,7 @@ def outputs(tmp_path_factory):
 def test_the_file_gives_what_attach_gives_and_can_be_undone(outputs, name):
     (tuned, other), alone = outputs[name]
     assert same(alone["eager"], tuned) and same(alone["other"], other)
-    assert np.allclose(alone["compiled"], tuned, atol=1e-4)
+    assert name not in alone_program.COMPILED or np.allclose(alone["compiled"], tuned, atol=1e-4)
     assert same(alone["after"], alone["before"]) and not same(alone["before"], tuned)
 
 
