@@ -166,11 +166,8 @@ class Worker(Gauge):
             self.wait(60)
 
     def _work(self, boundary: Boundary) -> None:
-        token = progress.monitor.set(self)
-        try:
+        with progress.watching(self):
             self._run_jobs(boundary)
-        finally:
-            progress.monitor.reset(token)  # a finished thread keeps its context
 
     def _run_jobs(self, boundary: Boundary) -> None:
         while True:
